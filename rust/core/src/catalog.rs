@@ -1,0 +1,107 @@
+//! Where each tensor of a checkpoint lies.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use safetensors::Dtype;
+
+use crate::header::Header;
+use crate::parallel::{self, Poll};
+use crate::{Error, File, Result};
+
+/// Opening waits on storage, not on a core.
+const OPENERS: usize = 16;
+
+#[derive(Debug)]
+pub struct Tensor {
+    pub name: String,
+    pub dtype: Dtype,
+    pub shape: Vec<u64>,
+    pub file: usize,
+    /// From the start of the file.
+    pub offset: u64,
+    pub len: u64,
+}
+
+#[derive(Debug)]
+pub struct Catalog {
+    pub files: Vec<Arc<File>>,
+    /// Each file's `__metadata__`.
+    pub metadata: Vec<BTreeMap<String, String>>,
+    /// Sorted by name, which keeps a module's tensors together on every rank.
+    pub tensors: Vec<Tensor>,
+}
+
+impl Catalog {
+    /// Opens and validates `shards`, each a path and a prefix for its names.
+    ///
+    /// `owners` is the index: for a prefixed name, the shard that it comes from.
+    pub fn open(
+        shards: &[(PathBuf, String)],
+        owners: &HashMap<String, usize>,
+        poll: Poll,
+    ) -> Result<Self> {
+        // Errors are kept as values so that the first shard's is the one reported.
+        let opened = parallel::map(shards, OPENERS, poll, |(path, _), (): &mut ()| {
+            Ok(File::open(path).and_then(|file| Ok((Header::read(&file)?, file))))
+        })?;
+        let mut catalog = Self { files: vec![], metadata: vec![], tensors: vec![] };
+        for (number, (opened, (_, prefix))) in opened.into_iter().zip(shards).enumerate() {
+            let (header, file) = opened?;
+            for (mut name, entry) in header.entries {
+                name.insert_str(0, prefix);
+                if owners.get(&name).is_none_or(|&owner| owner == number) {
+                    let (start, end) = entry.data_offsets;
+                    catalog.tensors.push(Tensor {
+                        name,
+                        dtype: entry.dtype,
+                        shape: entry.shape,
+                        file: number,
+                        offset: header.data_start + start,
+                        len: end - start,
+                    });
+                }
+            }
+            catalog.files.push(Arc::new(file));
+            catalog.metadata.push(header.metadata);
+        }
+        catalog.tensors.sort_by(|a, b| a.name.cmp(&b.name));
+        catalog.check_names(owners)?;
+        Ok(catalog)
+    }
+
+    fn check_names(&self, owners: &HashMap<String, usize>) -> Result<()> {
+        if let Some([first, second]) = self.tensors.windows(2).find(|t| t[0].name == t[1].name) {
+            let (name, other) = (&first.name, &self.files[second.file].path);
+            return Err(Error::file(
+                &self.files[first.file].path,
+                format!(
+                    "and {other:?} both hold tensor {name:?}, and no index says which counts; \
+                     remove the stale file"
+                ),
+            ));
+        }
+        let held = |name| self.tensors.binary_search_by(|t| t.name.cmp(name)).is_ok();
+        let Some((name, &owner)) = owners.iter().filter(|(name, _)| !held(*name)).min() else {
+            return Ok(());
+        };
+        let file = self.files.get(owner).ok_or(Error::Argument(format!("no shard {owner}")))?;
+        let problem =
+            format!("lacks tensor {name:?}, which the index puts there; download both again");
+        Err(Error::file(&file.path, problem))
+    }
+
+    /// The tensors that start with a prefix in `include` and with none in `exclude`.
+    pub fn select(&self, include: &[String], exclude: &[String]) -> Vec<usize> {
+        let mut chosen = vec![false; self.tensors.len()];
+        for (prefixes, verdict) in [(include, true), (exclude, false)] {
+            for prefix in prefixes {
+                let first = self.tensors.partition_point(|t| t.name < *prefix);
+                let count = self.tensors[first..].partition_point(|t| t.name.starts_with(prefix));
+                chosen[first..first + count].fill(verdict);
+            }
+        }
+        (0..chosen.len()).filter(|&number| chosen[number]).collect()
+    }
+}

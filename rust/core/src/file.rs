@@ -1,0 +1,82 @@
+//! An open file, and whether it still is what it was.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use crate::{Error, Result};
+
+/// What tells one version of a file from another without reading it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stamp {
+    pub device: u64,
+    pub inode: u64,
+    pub size: u64,
+    pub modified_ns: i128,
+    /// Unlike the modification time, this cannot be set back.
+    pub changed_ns: i128,
+}
+
+impl From<&fs::Metadata> for Stamp {
+    fn from(meta: &fs::Metadata) -> Self {
+        let ns = |seconds, nanos| i128::from(seconds) * 1_000_000_000 + i128::from(nanos);
+        Self {
+            device: meta.dev(),
+            inode: meta.ino(),
+            size: meta.len(),
+            modified_ns: ns(meta.mtime(), meta.mtime_nsec()),
+            changed_ns: ns(meta.ctime(), meta.ctime_nsec()),
+        }
+    }
+}
+
+/// Stays open, so its bytes outlive a deletion or a replacement of its path.
+#[derive(Debug)]
+pub struct File {
+    pub path: PathBuf,
+    pub stamp: Stamp,
+    pub(crate) handle: fs::File,
+}
+
+impl File {
+    pub fn open(path: &Path) -> Result<Self> {
+        // Without O_NONBLOCK, opening a named pipe would wait for a writer.
+        let opened = fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+        let handle = opened.map_err(|error| match error.kind() {
+            ErrorKind::NotFound if path.is_symlink() => {
+                Error::file(path, "is a link to a missing file; download it again")
+            }
+            ErrorKind::NotFound => Error::file(path, "is missing; restore or download it"),
+            _ => Error::read(path, error),
+        })?;
+        let meta = handle.metadata().map_err(|error| Error::read(path, error))?;
+        if !meta.is_file() {
+            return Err(Error::file(path, "is not a regular file; put the shard in its place"));
+        }
+        Ok(Self { path: path.into(), stamp: Stamp::from(&meta), handle })
+    }
+
+    /// Fails if the file was written to since it was opened.
+    pub fn check_unchanged(&self) -> Result<()> {
+        let meta = self.handle.metadata().map_err(|error| Error::read(&self.path, error))?;
+        let mut now = Stamp::from(&meta);
+        if meta.nlink() == 0 {
+            // Deleting a file moves its change time and leaves its bytes.
+            now.changed_ns = self.stamp.changed_ns;
+        }
+        if now == self.stamp { Ok(()) } else { Err(self.changed()) }
+    }
+
+    pub(crate) fn changed(&self) -> Error {
+        let problem = "changed or became unreadable while in use; try again once it is complete";
+        Error::file(&self.path, problem)
+    }
+
+    pub(crate) fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<()> {
+        self.handle.read_exact_at(buffer, offset).map_err(|error| match error.kind() {
+            ErrorKind::UnexpectedEof => self.changed(),
+            _ => Error::read(&self.path, error),
+        })
+    }
+}

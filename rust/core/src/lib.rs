@@ -1,0 +1,34 @@
+//! Moves byte ranges from safetensors files to memory, in parallel.
+//!
+//! A [`Catalog`] says where each tensor lies. A [`Stream`] brings tensors through
+//! [`Staging`] to a consumer. A [`Plan`] maps file ranges to live storages, and
+//! [`replay`] writes them there and takes their digests.
+
+mod batch;
+mod catalog;
+mod digest;
+mod error;
+mod file;
+mod header;
+mod mapping;
+mod parallel;
+mod plan;
+mod prefetch;
+mod read;
+mod replay;
+mod sigbus;
+mod staging;
+mod stream;
+
+pub use batch::{Batch, Item};
+pub use catalog::{Catalog, Tensor};
+pub use digest::{CHUNK, digest, digest_memory};
+pub use error::{Error, Result};
+pub use file::{File, Stamp};
+pub use parallel::Poll;
+pub use plan::{Piece, Plan};
+pub use prefetch::Prefetch;
+pub use read::{ReadOptions, Reader};
+pub use replay::{Replayed, file_digests, replay};
+pub use staging::{Block, Staging};
+pub use stream::{Lend, Stream};

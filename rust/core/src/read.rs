@@ -1,0 +1,201 @@
+//! Reads a file range in the fastest way that its page residency allows.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::{fs, io, ptr, slice};
+
+use crate::mapping::Mapping;
+use crate::staging::Pages;
+use crate::{Block, File, Result};
+
+/// What direct reads must align their offset, length and address to.
+pub(crate) const ALIGN: u64 = 4096;
+/// The most that one job reads.
+pub(crate) const REQUEST: u64 = 4 << 20;
+/// Requests in flight that keep a fast disk busy.
+const QUEUE_DEPTH: usize = 8;
+
+pub(crate) fn aligned(range: &Range<u64>) -> Range<u64> {
+    range.start / ALIGN * ALIGN..range.end.next_multiple_of(ALIGN)
+}
+
+/// Cuts a range into requests.
+pub(crate) fn requests(range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    let end = range.end;
+    range.step_by(REQUEST as usize).map(move |start| start..end.min(start + REQUEST))
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct ReadOptions {
+    /// Cores that may copy at once.
+    pub threads: usize,
+    /// Whether uncached bytes may bypass the page cache.
+    pub direct: bool,
+}
+
+/// A thread's bounce buffer, mapped on first use.
+#[derive(Default)]
+pub(crate) struct Scratch(Option<Pages>);
+
+impl Scratch {
+    fn address(&mut self) -> Result<usize> {
+        let pages = self.0.take().map_or_else(|| Pages::new((REQUEST + ALIGN) as usize), Ok)?;
+        Ok(self.0.insert(pages).address())
+    }
+}
+
+struct Source {
+    file: Arc<File>,
+    mapping: Arc<Mapping>,
+    direct: OnceLock<Option<fs::File>>,
+    direct_refused: AtomicBool,
+}
+
+/// Files mapped for one operation. A map that was kept would count against the
+/// process's resident memory, and would make its pages harder to reclaim.
+pub struct Reader {
+    sources: Vec<Source>,
+    options: ReadOptions,
+    uncached_bytes: AtomicU64,
+}
+
+impl Reader {
+    pub fn new(files: &[Arc<File>], options: ReadOptions) -> Result<Self> {
+        let source = |file: &Arc<File>| {
+            Ok(Source {
+                file: file.clone(),
+                mapping: Arc::new(Mapping::new(file)?),
+                direct: OnceLock::new(),
+                direct_refused: AtomicBool::new(!options.direct),
+            })
+        };
+        let sources = files.iter().map(source).collect::<Result<_>>()?;
+        Ok(Self { sources, options, uncached_bytes: AtomicU64::new(0) })
+    }
+
+    /// The file's own pages from `offset` on, read when they are touched.
+    pub fn lend(&self, file: usize, offset: u64) -> Block {
+        Block::lent(self.sources[file].mapping.clone(), offset)
+    }
+
+    /// Fails if what was read or lent from `file` may not be what it held when opened.
+    pub fn check(&self, file: usize) -> Result<()> {
+        self.check_faults(file)?;
+        self.sources[file].file.check_unchanged()
+    }
+
+    pub(crate) fn check_faults(&self, file: usize) -> Result<()> {
+        let source = &self.sources[file];
+        if source.mapping.faulted() { Err(source.file.changed()) } else { Ok(()) }
+    }
+
+    /// Bytes read past the page cache so far, which therefore still lacks them.
+    pub fn uncached_bytes(&self) -> u64 {
+        self.uncached_bytes.load(Relaxed)
+    }
+
+    pub(crate) fn is_cached(&self, file: usize, range: &Range<u64>) -> bool {
+        self.sources[file].mapping.is_cached(range) == Some(true)
+    }
+
+    pub(crate) fn threads(&self, all_cached: bool) -> usize {
+        self.options.threads.max(if all_cached { 1 } else { QUEUE_DEPTH })
+    }
+
+    /// The address of one request's bytes, good until `scratch` is used again.
+    pub(crate) fn view(
+        &self,
+        file: usize,
+        range: &Range<u64>,
+        scratch: &mut Scratch,
+    ) -> Result<usize> {
+        assert!(range.end - range.start <= REQUEST);
+        if self.is_cached(file, range) {
+            return Ok(self.sources[file].mapping.address(range.start));
+        }
+        let (whole, address) = (aligned(range), scratch.address()?);
+        // SAFETY: scratch is this thread's own, and holds any request once aligned.
+        unsafe { self.read_aligned(file, &whole, address)? };
+        Ok(address + (range.start - whole.start) as usize)
+    }
+
+    /// Reads one request to `address`. An aligned range may end in the file's last page.
+    ///
+    /// # Safety
+    /// The caller must have the sole use of as many bytes at `address`.
+    pub(crate) unsafe fn read(
+        &self,
+        file: usize,
+        range: &Range<u64>,
+        address: usize,
+        scratch: &mut Scratch,
+    ) -> Result<()> {
+        let is_aligned = aligned(range) == *range && (address as u64).is_multiple_of(ALIGN);
+        // SAFETY: the caller vouches for the destination, and `view` for the source.
+        unsafe {
+            if is_aligned && !self.is_cached(file, range) {
+                return self.read_aligned(file, range, address);
+            }
+            let (from, len) = (self.view(file, range, scratch)?, range.end - range.start);
+            ptr::copy_nonoverlapping(from as *const u8, address as *mut u8, len as usize);
+        }
+        Ok(())
+    }
+
+    /// Brings one request into the page cache.
+    pub(crate) fn cache(
+        &self,
+        file: usize,
+        range: &Range<u64>,
+        scratch: &mut Scratch,
+    ) -> Result<()> {
+        if self.is_cached(file, range) {
+            return Ok(());
+        }
+        let file = &self.sources[file].file;
+        let len = range.end.min(file.stamp.size) - range.start;
+        assert!(len <= REQUEST);
+        // SAFETY: scratch is this thread's own, and holds any request.
+        let buffer = unsafe { slice::from_raw_parts_mut(scratch.address()? as _, len as usize) };
+        file.read_at(buffer, range.start)
+    }
+
+    /// # Safety
+    /// As for `read`, with the range and the address aligned.
+    unsafe fn read_aligned(&self, file: usize, range: &Range<u64>, address: usize) -> Result<()> {
+        let source = &self.sources[file];
+        let len = (range.end - range.start) as usize;
+        // SAFETY: the caller vouches for it.
+        let buffer = unsafe { slice::from_raw_parts_mut(address as *mut u8, len) };
+        let wanted = (range.end.min(source.file.stamp.size) - range.start) as usize;
+        let mut done = 0;
+        if let Some(direct) = source.direct(range) {
+            match direct.read_at(buffer, range.start) {
+                Ok(count) => done = count.min(wanted),
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                // File systems and pinned pages refuse direct reads with many codes.
+                // A real fault comes back from the buffered read.
+                Err(_) => source.direct_refused.store(true, Relaxed),
+            }
+            self.uncached_bytes.fetch_add(done as u64, Relaxed);
+        }
+        source.file.read_at(&mut buffer[done..wanted], range.start + done as u64)
+    }
+}
+
+impl Source {
+    /// A direct handle, unless the range may be cached or direct reads are refused.
+    fn direct(&self, range: &Range<u64>) -> Option<&fs::File> {
+        if self.direct_refused.load(Relaxed) || self.mapping.is_cached(range).is_none() {
+            return None;
+        }
+        // Through the descriptor, because the path may lead to another file by now.
+        let path = format!("/proc/self/fd/{}", self.file.handle.as_raw_fd());
+        let open = || fs::File::options().read(true).custom_flags(libc::O_DIRECT).open(path).ok();
+        self.direct.get_or_init(open).as_ref()
+    }
+}

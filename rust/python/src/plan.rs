@@ -1,0 +1,110 @@
+use std::ffi::OsString;
+use std::sync::Arc;
+
+use fastreload_core as core;
+use pyo3::prelude::*;
+use pyo3::types::PyByteArray;
+
+use crate::catalog::Catalog;
+use crate::errors::{detached, raise};
+use crate::stream::{Staging, Stream};
+
+type Bytes<'py> = Bound<'py, PyByteArray>;
+
+fn packed<'py>(py: Python<'py>, digests: &[u64]) -> Bytes<'py> {
+    PyByteArray::new(py, &digests.iter().flat_map(|d| d.to_ne_bytes()).collect::<Vec<_>>())
+}
+
+#[pyclass(frozen, module = "fastreload._core")]
+pub struct Plan(core::Plan);
+
+#[pymethods]
+#[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts owned values")]
+impl Plan {
+    #[new]
+    fn new(
+        catalog: Option<&Catalog>,
+        sizes: Vec<u64>,
+        pieces: Vec<(usize, u64, usize, u64, u64)>,
+    ) -> PyResult<Self> {
+        let files = catalog.map(|catalog| catalog.0.files.clone()).unwrap_or_default();
+        let piece =
+            |(file, offset, storage, at, len)| core::Piece { file, offset, storage, at, len };
+        core::Plan::new(files, sizes, pieces.into_iter().map(piece).collect())
+            .map(Self)
+            .map_err(raise)
+    }
+
+    #[getter]
+    fn nbytes(&self) -> u64 {
+        self.0.bytes()
+    }
+
+    fn covered(&self) -> Vec<bool> {
+        self.0.covered()
+    }
+
+    fn only(&self, keep: Vec<bool>) -> PyResult<Self> {
+        self.0.only(&keep).map(Self).map_err(raise)
+    }
+
+    fn join(&self, other: &Self) -> PyResult<Self> {
+        self.0.join(&other.0).map(Self).map_err(raise)
+    }
+
+    fn source(&self, chunk: usize) -> Option<OsString> {
+        self.0.source(chunk).map(|file| file.path.clone().into())
+    }
+
+    fn digests<'py>(&self, py: Python<'py>, threads: usize) -> PyResult<Bytes<'py>> {
+        // Through the page cache, which a wake will want filled.
+        let options = core::ReadOptions { threads, direct: false };
+        Ok(packed(py, &detached(py, |poll| core::file_digests(&self.0, options, poll))?))
+    }
+
+    fn stream(&self, py: Python, staging: &Staging, threads: usize) -> PyResult<Stream> {
+        let stream = detached(py, |_| {
+            let reader =
+                core::Reader::new(self.0.files(), core::ReadOptions { threads, direct: true })?;
+            let batches = core::Batch::of_plan(&self.0, staging.0.size());
+            core::Stream::new(Arc::new(reader), staging.0.clone(), batches, core::Lend::Never)
+        });
+        stream.map(Stream::from)
+    }
+
+    fn prefetch(&self) -> PyResult<Prefetch> {
+        core::Prefetch::start(self.0.files().to_vec(), self.0.ranges()).map(Prefetch).map_err(raise)
+    }
+}
+
+#[pyclass(frozen, module = "fastreload._core")]
+pub struct Prefetch(pub core::Prefetch);
+
+#[pymethods]
+impl Prefetch {
+    fn is_done(&self) -> bool {
+        self.0.is_done()
+    }
+}
+
+#[pyfunction]
+#[expect(unsafe_code, clippy::needless_pass_by_value)]
+pub fn replay<'py>(
+    py: Python<'py>,
+    plans: Vec<(Bound<'py, Plan>, Vec<usize>)>,
+    threads: usize,
+) -> PyResult<(Vec<Bytes<'py>>, u64)> {
+    let plans: Vec<_> = plans.iter().map(|(plan, at)| (&plan.get().0, &at[..])).collect();
+    let options = core::ReadOptions { threads, direct: true };
+    // SAFETY: the private caller passes the addresses of distinct storages that it holds.
+    let done = detached(py, |poll| unsafe { core::replay(&plans, options, poll) })?;
+    Ok((done.digests.iter().map(|digests| packed(py, digests)).collect(), done.uncached_bytes))
+}
+
+#[pyfunction]
+#[expect(unsafe_code, clippy::needless_pass_by_value)]
+pub fn digest_memory(py: Python, storages: Vec<(usize, u64)>, threads: usize) -> PyResult<Bytes> {
+    // SAFETY: the private caller passes the addresses and sizes of storages that it holds.
+    let digests = detached(py, |poll| unsafe { core::digest_memory(&storages, threads, poll) })?;
+    Ok(packed(py, &digests))
+}
