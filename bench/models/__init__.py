@@ -1,0 +1,1 @@
+"""Seeded checkpoints for the tests and the benchmarks."""

@@ -1,0 +1,35 @@
+"""Wake vLLM from level-2 sleep at level-1 speed, target and drafter, verified bit for bit."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from fastreload.errors import CheckpointError, Error, WakeError
+
+if TYPE_CHECKING:
+    from fastreload.checkpoint import Checkpoint
+    from fastreload.engine.client import wake, wake_async
+    from fastreload.engine.extension import WorkerExtension
+
+__all__ = [
+    "Checkpoint",
+    "CheckpointError",
+    "Error",
+    "WakeError",
+    "WorkerExtension",
+    "wake",
+    "wake_async",
+]
+
+# Imported on first use: vLLM imports this package in every process, before it is ready itself.
+_HOMES = {
+    "Checkpoint": "checkpoint",
+    "WorkerExtension": "engine.extension",
+    "wake": "engine.client",
+    "wake_async": "engine.client",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fastreload' has no attribute {name!r}")
+    return getattr(import_module(f"fastreload.{_HOMES[name]}"), name)

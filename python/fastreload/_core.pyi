@@ -1,0 +1,134 @@
+"""The Rust core. Calls that read files release the GIL and can be interrupted."""
+
+from collections.abc import Sequence
+from os import PathLike
+from typing import Literal, final
+
+from typing_extensions import Self
+
+__all__ = [
+    "CHUNK",
+    "DEBUG_BUILD",
+    "Block",
+    "Catalog",
+    "Plan",
+    "Prefetch",
+    "Reader",
+    "Staging",
+    "Stream",
+    "cores",
+    "digest_memory",
+    "replay",
+]
+
+#: A storage has one digest for each this many bytes.
+CHUNK: int
+DEBUG_BUILD: bool
+
+def cores() -> int:
+    """How many cores this process may use, given its affinity and its cgroup."""
+
+def digest_memory(storages: Sequence[tuple[int, int]], threads: int) -> bytearray:
+    """Eight bytes for each chunk of each (address, size). The caller keeps the memory alive."""
+
+def replay(
+    plans: Sequence[tuple[Plan, Sequence[int]]], threads: int
+) -> tuple[list[bytearray], int]:
+    """Write each plan to host storages at the given addresses, which the caller keeps alive.
+
+    Returns each plan's digests of what it wrote, and the bytes read past the page cache.
+    """
+
+@final
+class Catalog:
+    """Open, validated shards."""
+
+    def __new__(cls, shards: Sequence[tuple[PathLike[str], str]], owners: dict[str, int]) -> Self:
+        """Each shard has a prefix for its names. `owners` says which shard a name comes from."""
+    def files(self) -> list[tuple[str, tuple[int, int, int, int, int]]]:
+        """Each path, with its device, inode, size, mtime and ctime (ns) when opened."""
+    def metadata(self) -> list[dict[str, str]]: ...
+    def tensors(self) -> list[tuple[str, str, tuple[int, ...], int, int, int]]:
+        """Name, dtype, shape, file, offset in the file and size, sorted by name."""
+    def select(self, include: Sequence[str], exclude: Sequence[str]) -> list[int]:
+        """The tensors that start with a prefix in `include` and with none in `exclude`."""
+    def is_intact(self) -> bool:
+        """Whether nobody wrote to the open files. Their paths may lead elsewhere by now."""
+    def prefetch(self) -> Prefetch: ...
+
+@final
+class Staging:
+    """A pool of page-aligned host memory in one range of addresses."""
+
+    def __new__(cls, size: int) -> Self: ...
+    @property
+    def address(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+
+@final
+class Block:
+    """Memory that keeps its bytes for as long as this object lives."""
+
+    @property
+    def address(self) -> int: ...
+    @property
+    def is_staged(self) -> bool: ...
+
+@final
+class Reader:
+    """A catalog's files, mapped for one operation."""
+
+    def __new__(cls, catalog: Catalog, threads: int, direct: bool) -> Self:
+        """With `direct`, uncached bytes bypass the page cache."""
+    def lend(self, file: int) -> Block:
+        """The file's own pages, read when touched. Writes to them stay private."""
+    def stream(
+        self,
+        order: Sequence[int],
+        staging: Staging,
+        lend: Literal["never", "oversized", "cached"],
+        split: bool,
+    ) -> Stream:
+        """Start reading. With `split`, large tensors arrive in parts."""
+    def check(self) -> None:
+        """Raise `CheckpointError` if what was read or lent may have changed meanwhile."""
+
+@final
+class Stream:
+    def next(self) -> tuple[Block, list[tuple[int, int, int, int]]] | None:
+        """A block, and its items: tensor or storage, start in it, place in the block, size."""
+    def is_starved(self) -> bool:
+        """Whether the next block would be pageable overflow unless one is released first."""
+    def close(self) -> int:
+        """Stop reading. Returns the bytes that were read past the page cache."""
+
+@final
+class Plan:
+    """File ranges that fill whole chunks of storages. Chunks count through all storages."""
+
+    def __new__(
+        cls,
+        catalog: Catalog | None,
+        sizes: Sequence[int],
+        pieces: Sequence[tuple[int, int, int, int, int]],
+    ) -> Self:
+        """A piece is file, offset, storage, start and size. Chunks not tiled exactly are dropped."""
+    @property
+    def nbytes(self) -> int: ...
+    def covered(self) -> list[bool]: ...
+    def only(self, keep: Sequence[bool]) -> Plan: ...
+    def join(self, other: Plan) -> Plan: ...
+    def source(self, chunk: int) -> str | None:
+        """The path that the chunk's first byte comes from."""
+    def digests(self, threads: int) -> bytearray:
+        """What a replay would give, with nothing written. Zero where not covered."""
+    def stream(self, staging: Staging, threads: int) -> Stream:
+        """Gather the pieces into staging, in storage order."""
+    def prefetch(self) -> Prefetch: ...
+
+@final
+class Prefetch:
+    """Fills the page cache in the background, until done or dropped."""
+
+    def is_done(self) -> bool: ...

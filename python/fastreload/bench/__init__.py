@@ -1,0 +1,1 @@
+"""`fastreload bench`: sleeps and wakes real engines each way, side by side."""

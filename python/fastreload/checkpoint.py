@@ -1,0 +1,56 @@
+"""`Checkpoint`: the Rust reader on its own."""
+
+import os
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from fastreload import device as devices
+from fastreload.catalog import Catalog
+from fastreload.files import locate
+
+
+class Checkpoint:
+    """A safetensors checkpoint: a folder, a file, an index file or a Hub id.
+
+    Every header is validated here, and `CheckpointError` names whatever is wrong.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, revision: str | None = None) -> None:
+        self._catalog = Catalog([locate(path, revision)])
+
+    def __repr__(self) -> str:
+        return f"Checkpoint({self._catalog})"
+
+    def names(self) -> list[str]:
+        """Every tensor's name, sorted."""
+        return [entry.name for entry in self._catalog.entries]
+
+    def stream(
+        self,
+        include: Iterable[str] | None = None,
+        exclude: Iterable[str] | None = None,
+        device: str | int | torch.device = "cpu",
+        *,
+        staging_bytes: int = devices.STAGING_BYTES,
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yield (name, tensor) in the order of `names`, while later tensors are being read.
+
+        `include` and `exclude` are name prefixes; with no `include`, everything is included.
+        A tensor stays valid for as long as it is held. Reading ahead takes at most
+        `staging_bytes` of memory, unless one tensor needs more.
+        """
+        order = self._catalog.core.select(_prefixes(include) or [""], _prefixes(exclude))
+        limits = devices.Limits(devices.checked_staging_bytes(staging_bytes))
+        return self._stream(order, devices.choose(torch.device(device), limits))
+
+    def _stream(
+        self, order: list[int], device: devices.Device
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        with device.receive(self._catalog, order, "keep") as delivery:
+            for number in order:
+                yield self._catalog.entries[number].name, next(delivery.tensors)
+
+
+def _prefixes(given: Iterable[str] | None) -> list[str]:
+    return [given] if isinstance(given, str) else list(given or ())

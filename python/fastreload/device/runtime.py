@@ -1,0 +1,81 @@
+"""The few CUDA calls that the transfer needs. Tests put a fake in this class's place."""
+
+import ctypes
+from collections.abc import Sequence
+from functools import cache
+from typing import Protocol
+
+import torch
+
+
+class Event(Protocol):
+    def query(self) -> bool: ...
+    def synchronize(self) -> None: ...
+
+
+@cache
+def _driver() -> ctypes.CDLL:
+    # Not the runtime API, which would report a refusal again at torch's next kernel launch.
+    driver = ctypes.CDLL("libcuda.so.1")
+    driver.cuMemHostRegister_v2.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint)
+    driver.cuMemHostUnregister.argtypes = (ctypes.c_void_p,)
+    return driver
+
+
+class Runtime:
+    """One GPU, with a stream for our copies beside the caller's *compute* stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._copies = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._device: torch.device = self._copies.device
+
+    def pin(self, address: int, size: int) -> bool:
+        """Registers our own pages, because torch never gives pinned memory back."""
+        portable = 1
+        with torch.cuda.device(self._device):
+            self._copies.query()  # Makes the context current in this thread.
+            try:
+                return not _driver().cuMemHostRegister_v2(address, size, portable)
+            except OSError:  # No NVIDIA driver, as under ROCm.
+                return False
+
+    def unpin(self, address: int) -> None:
+        with torch.cuda.device(self._device):
+            self._copies.query()
+            _driver().cuMemHostUnregister(address)
+
+    def free_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self._device)[0]
+
+    def scratch(self, nbytes: int) -> torch.Tensor:
+        """Device memory that a copy fills and the compute stream then reads."""
+        with torch.cuda.stream(self._copies):
+            data = torch.empty(nbytes, dtype=torch.uint8, device=self._device)
+        data.record_stream(self._compute())
+        return data
+
+    def copy(self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Event:
+        """Start copying each (device, host) pair. The event follows the last."""
+        with torch.cuda.stream(self._copies):
+            for destination, source in pairs:
+                destination.copy_(source, non_blocking=True)
+        return self._copies.record_event()
+
+    def computed(self) -> Event:
+        """An event that follows everything now on the compute stream."""
+        return self._compute().record_event()
+
+    def compute_after(self, event: Event) -> None:
+        self._compute().wait_event(event)  # type: ignore[arg-type]
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self._device)
+
+    def digests(self, storages: Sequence[torch.Tensor]) -> torch.Tensor:
+        from fastreload.device import kernel
+
+        with torch.cuda.device(self._device):
+            return kernel.digests(storages, self._device)
+
+    def _compute(self) -> torch.cuda.Stream:
+        return torch.cuda.current_stream(self._device)

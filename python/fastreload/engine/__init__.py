@@ -1,0 +1,1 @@
+"""Everything that runs inside a vLLM engine or talks to one."""

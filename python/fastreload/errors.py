@@ -1,0 +1,31 @@
+"""The exceptions that users catch."""
+
+from typing import Any
+
+
+class Error(Exception):
+    """The base of everything that fastreload raises."""
+
+
+class CheckpointError(Error):
+    """The files are missing, damaged, or not what the model needs."""
+
+
+class WakeError(Error):
+    """The engine's weights could not be restored, saved or updated."""
+
+    def __init__(self, message: str, report: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        #: The workers' report, if they gave one.
+        self.report = report
+
+
+def sentence(error: BaseException) -> str:
+    """One line for a report. Other people's exceptions keep their type's name."""
+    text = " ".join(str(error).split("\n"))
+    return text if isinstance(error, Error) else f"{type(error).__name__}: {text}"
+
+
+def some(names: list[str]) -> str:
+    """Names one of many, quoted so that it stays text."""
+    return repr(names[0]) + (f" and {len(names) - 1} more" if len(names) > 1 else "")

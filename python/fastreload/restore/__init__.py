@@ -1,0 +1,1 @@
+"""Stream and replay for plain torch modules. Nothing here knows vLLM."""

@@ -1,0 +1,57 @@
+"""The memory behind a model's tensors, seen as storages cut into chunks."""
+
+from collections.abc import Collection, Iterable
+from itertools import accumulate
+
+import torch
+
+from fastreload._core import CHUNK
+
+
+def address(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+class Storages:
+    """Each storage once, however many tensors are tied to it or are views of it."""
+
+    def __init__(
+        self, tensors: Iterable[tuple[str, torch.Tensor]], without: Collection[int] = ()
+    ) -> None:
+        """Leaves out the storages at the addresses in `without`."""
+        #: Each storage as flat bytes, and the names of the tensors in it.
+        self.data: list[torch.Tensor] = []
+        self.names: list[list[str]] = []
+        #: The storage at each address.
+        self.numbers: dict[int, int] = {}
+        for name, tensor in tensors:
+            if tensor.is_meta or not tensor.numel() or address(tensor) in without:
+                continue
+            if self.numbers.setdefault(address(tensor), len(self.data)) == len(self.data):
+                # Not an inference tensor, which nobody could write to outside that mode.
+                with torch.inference_mode(False):
+                    flat = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+                    self.data.append(flat.set_(tensor.untyped_storage()))
+                self.names.append([])
+            self.names[self.numbers[address(tensor)]].append(name)
+        self.sizes = [data.nbytes for data in self.data]
+        counts = [-(-size // CHUNK) for size in self.sizes]
+        #: Each storage's first chunk, and each chunk's storage.
+        self.first_chunks = [0, *accumulate(counts)]
+        self._owners = torch.repeat_interleave(
+            torch.tensor(counts, dtype=torch.int64, device="cpu")
+        )
+
+    def is_same(self, other: "Storages") -> bool:
+        return list(self.numbers) == list(other.numbers) and self.sizes == other.sizes
+
+    def holding(self, chunks: torch.Tensor) -> list[int]:
+        """The storages with a chunk that is true in `chunks`."""
+        return [int(number) for number in self._owners[chunks].unique()]
+
+    def chunks_of(self, storages: Collection[int]) -> torch.Tensor:
+        wanted = torch.tensor(list(storages), dtype=torch.int64, device="cpu")
+        return torch.isin(self._owners, wanted)
+
+    def names_in(self, storages: Iterable[int]) -> list[str]:
+        return [name for number in storages for name in self.names[number]]

@@ -1,0 +1,75 @@
+"""The stream route: feeds checkpoints to one or more models, reading ahead for all of them."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from fastreload.catalog import Catalog
+from fastreload.device import Delivery, Device, Use
+from fastreload.device.memory import Lazy
+
+
+@dataclass
+class Feed:
+    """One model's tensors.
+
+    The model is offered every tensor in the checkpoint. Those numbered in `reads` are read
+    ahead, and the rest only if it touches them, so a wrong `reads` costs nothing but time.
+    """
+
+    catalog: Catalog
+    reads: Collection[int]
+    use: Use = "slice"
+    #: Known once the stream is closed.
+    bytes_read: int = 0
+    uncached_bytes: int = 0
+
+
+@contextmanager
+def stream(
+    feeds: Sequence[Feed], device: Device
+) -> Iterator[list[Iterator[tuple[str, torch.Tensor]]]]:
+    """Starts reading for all `feeds`, and gives their (name, tensor) pairs. Take them in turn.
+
+    Leaving the block raises `CheckpointError` if a file changed while it was in use.
+    """
+    # A tensor that two feeds read is read for the first and held for the second.
+    held: dict[tuple[Catalog, int], torch.Tensor] = {}
+    orders, shared = [], []
+    for turn, feed in enumerate(feeds):
+        same = [(t, other.reads) for t, other in enumerate(feeds) if other.catalog is feed.catalog]
+        orders.append(sorted(set(feed.reads).difference(*(r for t, r in same if t < turn))))
+        shared.append({number for t, reads in same if t > turn for number in reads})
+        feed.bytes_read = sum(feed.catalog.entries[number].nbytes for number in orders[-1])
+
+    def pairs(turn: int, delivery: Delivery) -> Iterator[tuple[str, torch.Tensor]]:
+        catalog, own, lazy = feeds[turn].catalog, set(orders[turn]), Lazy(delivery.reader)
+        for number, entry in enumerate(catalog.entries):
+            if number in own:
+                tensor = next(delivery.tensors)
+                if number in shared[turn]:
+                    # A copy, since a loader may edit what it is given.
+                    held[catalog, number] = tensor.clone()
+            else:
+                tensor = held.pop((catalog, number), None) if held else None  # type: ignore[assignment]
+            yield entry.name, lazy.tensor(entry) if tensor is None else tensor
+
+    total = max(sum(feed.bytes_read for feed in feeds), 1)
+    with ExitStack() as stack:
+        deliveries = []
+        for feed, order in zip(feeds, orders, strict=True):
+            # A quarter is shared evenly, so that a small drafter still has large batches.
+            share = 0.75 * feed.bytes_read / total + 0.25 / len(feeds)
+            deliveries.append(
+                stack.enter_context(device.receive(feed.catalog, order, feed.use, share))
+            )
+        try:
+            yield [pairs(turn, delivery) for turn, delivery in enumerate(deliveries)]
+        finally:
+            # Also after an error, which a changed file may well have caused.
+            for delivery in deliveries:
+                delivery.reader.check()
+    for feed, delivery in zip(feeds, deliveries, strict=True):
+        feed.uncached_bytes = delivery.uncached_bytes
