@@ -77,13 +77,18 @@ def locate(
     name = os.fspath(model)
     if not name:
         raise CheckpointError("The checkpoint's path is empty; give a folder, file or Hub id.")
+    if not is_local(model):
+        return Location(_download(name, revision, download_dir))
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib raises for an unknown user)
-    if os.path.lexists(path):
-        return Location(path.absolute())
-    is_file_name = path.suffix in (".safetensors", ".json")
-    if not isinstance(model, str) or is_file_name or not _HUB_ID.fullmatch(name):
+    if not os.path.lexists(path):
         raise CheckpointError(f"{name!r} does not exist; check the path.")
-    return Location(_download(name, revision, download_dir))
+    return Location(path.absolute())
+
+
+def is_local(model: str | os.PathLike[str]) -> bool:
+    """Whether it exists here, or could not be a Hub id anyway."""
+    is_id = isinstance(model, str) and _HUB_ID.fullmatch(model)
+    return not is_id or os.path.lexists(model) or str(model).endswith((".safetensors", ".json"))
 
 
 def _download(repo: str, revision: str | None, download_dir: str | None) -> Path:

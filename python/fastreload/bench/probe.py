@@ -1,6 +1,7 @@
 """Looks inside a worker without using any of the code that is being measured."""
 
 import hashlib
+import os
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from typing import Any
@@ -8,9 +9,9 @@ from typing import Any
 import torch
 
 
-def _fingerprint(tensor: torch.Tensor) -> tuple[str, int]:
+def _fingerprint(tensor: torch.Tensor) -> tuple[str, int, int]:
     data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
-    return hashlib.sha256(data.numpy().data).hexdigest(), tensor.data_ptr()
+    return hashlib.sha256(data.numpy().data).hexdigest(), tensor.data_ptr(), tensor.nbytes
 
 
 class Probe:
@@ -18,6 +19,7 @@ class Probe:
 
     get_model: Any
     get_draft_model: Any
+    device: torch.device
 
     def probe_tensors(self) -> dict[str, tuple[str, int, int]]:
         """The SHA-256, address and size of every parameter and buffer, by `role:name`."""
@@ -28,5 +30,19 @@ class Probe:
             for name, tensor in chain(model.named_parameters(), model.named_buffers())
         }
         with ThreadPoolExecutor() as pool:
-            found = pool.map(_fingerprint, tensors.values())
-            return {n: (*f, t.nbytes) for (n, t), f in zip(tensors.items(), found, strict=True)}
+            return dict(zip(tensors, pool.map(_fingerprint, tensors.values()), strict=True))
+
+    def probe_process(self) -> tuple[int, str]:
+        """The worker's process id, and the name of its device."""
+        is_gpu = self.device.type == "cuda"
+        return os.getpid(), torch.cuda.get_device_name(self.device) if is_gpu else "CPU"
+
+
+def acceptance(llm: Any) -> tuple[int, int]:
+    """Draft tokens accepted and proposed since the engine started."""
+    metrics = llm.get_metrics()
+
+    def total(name: str) -> int:
+        return sum(m.value for m in metrics if m.name == f"vllm:spec_decode_{name}")
+
+    return total("num_accepted_tokens"), total("num_draft_tokens")

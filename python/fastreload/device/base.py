@@ -1,7 +1,7 @@
 """What every device offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Literal
@@ -48,7 +48,7 @@ class Limits:
 @dataclass
 class Delivery:
     reader: _core.Reader
-    tensors: Iterator[torch.Tensor]
+    tensors: Generator[torch.Tensor, None, None]
     #: Bytes that were read past the page cache. Known once the delivery is closed.
     uncached_bytes: int = 0
 

@@ -3,7 +3,7 @@
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from itertools import islice
 
@@ -56,7 +56,8 @@ class Cuda(Device):
         with self._pinned(staging, stream) as gate:
             hand_over = self._on_device if on_device else self._on_host
             delivery = Delivery(reader, hand_over(gate, entries))
-            yield delivery
+            with closing(delivery.tensors):
+                yield delivery
             delivery.uncached_bytes = stream.close()
 
     def replay(
@@ -114,7 +115,7 @@ class Cuda(Device):
         gate.hold(block, self._runtime.copy(pairs))
         return True
 
-    def _on_host(self, gate: _Gate, entries: list[Entry]) -> Iterator[torch.Tensor]:
+    def _on_host(self, gate: _Gate, entries: list[Entry]) -> Generator[torch.Tensor, None, None]:
         """Pinned tensors. The consumer may let one go while its own copy is still running."""
         released: list[_core.Block] = []
         while True:
@@ -129,7 +130,7 @@ class Cuda(Device):
                 yield memory.tensor(host, at, entries[number])
             del batch, block, host
 
-    def _on_device(self, gate: _Gate, entries: list[Entry]) -> Iterator[torch.Tensor]:
+    def _on_device(self, gate: _Gate, entries: list[Entry]) -> Generator[torch.Tensor, None, None]:
         """Tensors in device scratch, copied a few batches before they are asked for."""
         uploads = self._uploads(gate, entries)
         ahead = deque(islice(uploads, _BATCHES_AHEAD))

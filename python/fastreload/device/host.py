@@ -19,8 +19,8 @@ class Host(Device):
         reader, entries = self._reader(catalog), catalog.entries
         staging = self._staging(share, sum(entries[number].nbytes for number in order))
         stream = reader.stream(order, staging, "never" if use == "keep" else "cached", split=False)
-        with closing(stream):
-            delivery = Delivery(reader, memory.tensors(stream, entries))
+        delivery = Delivery(reader, memory.tensors(stream, entries))
+        with closing(stream), closing(delivery.tensors):
             yield delivery
             delivery.uncached_bytes = stream.close()
 

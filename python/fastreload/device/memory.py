@@ -1,7 +1,7 @@
 """Sees the core's memory as tensors, without a copy."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Generator
 
 import torch
 
@@ -91,7 +91,7 @@ def words(packed: bytearray) -> torch.Tensor:
     return torch.frombuffer(packed, dtype=torch.int64)
 
 
-def tensors(stream: _core.Stream, entries: list[Entry]) -> Iterator[torch.Tensor]:
+def tensors(stream: _core.Stream, entries: list[Entry]) -> Generator[torch.Tensor, None, None]:
     """Each block goes back to the pool with the last of its tensors."""
     for block, items in iter(stream.next, None):
         memory = window(block.address, block)

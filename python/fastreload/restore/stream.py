@@ -1,7 +1,7 @@
 """The stream route: feeds checkpoints to one or more models, reading ahead for all of them."""
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -44,17 +44,18 @@ def stream(
         shared.append({number for t, reads in same if t > turn for number in reads})
         feed.bytes_read = sum(feed.catalog.entries[number].nbytes for number in orders[-1])
 
-    def pairs(turn: int, delivery: Delivery) -> Iterator[tuple[str, torch.Tensor]]:
+    def pairs(turn: int, delivery: Delivery) -> Generator[tuple[str, torch.Tensor], None, None]:
         catalog, own, lazy = feeds[turn].catalog, set(orders[turn]), Lazy(delivery.reader)
         for number, entry in enumerate(catalog.entries):
-            if number in own:
-                tensor = next(delivery.tensors)
-                if number in shared[turn]:
-                    # A copy, since a loader may edit what it is given.
-                    held[catalog, number] = tensor.clone()
+            if number not in own:
+                is_held = held and (catalog, number) in held
+                yield entry.name, held.pop((catalog, number)) if is_held else lazy.tensor(entry)
+            elif number in shared[turn]:
+                held[catalog, number] = next(delivery.tensors)
+                # A copy, since a loader may edit what it is given.
+                yield entry.name, held[catalog, number].clone()
             else:
-                tensor = held.pop((catalog, number), None) if held else None  # type: ignore[assignment]
-            yield entry.name, lazy.tensor(entry) if tensor is None else tensor
+                yield entry.name, next(delivery.tensors)
 
     total = max(sum(feed.bytes_read for feed in feeds), 1)
     with ExitStack() as stack:
@@ -66,7 +67,8 @@ def stream(
                 stack.enter_context(device.receive(feed.catalog, order, feed.use, share))
             )
         try:
-            yield [pairs(turn, delivery) for turn, delivery in enumerate(deliveries)]
+            # Closed here, since loaders leave them in cycles, where they would hold the staging.
+            yield [stack.enter_context(closing(pairs(*each))) for each in enumerate(deliveries)]
         finally:
             # Also after an error, which a changed file may well have caused.
             for delivery in deliveries:

@@ -1,0 +1,125 @@
+"""The page cache, a process's memory, and how fast this machine reads at all."""
+
+import ctypes
+import mmap
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from fastreload import _core
+from fastreload.errors import Error
+
+_REQUEST = 8 << 20
+_HUGE_PAGE = 2 << 20
+_QUEUE_DEPTH = 8
+
+_libc = ctypes.CDLL(None)
+_libc.mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p)
+
+
+def _address(memory: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
+def _map(descriptor: int) -> mmap.mmap:
+    return mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
+
+
+def cached_share(paths: Sequence[Path]) -> float:
+    states = b""
+    for path in paths:
+        with path.open("rb") as file, _map(file.fileno()) as memory:
+            pages = ctypes.create_string_buffer(-(-len(memory) // mmap.PAGESIZE))
+            _libc.mincore(_address(memory), len(memory), pages)
+            states += pages.raw
+    return 1 - states.count(0) / len(states)
+
+
+def set_cache(paths: Sequence[Path], mode: str) -> None:
+    """Make the files "warm" or "cold", and confirm it by page residency."""
+    for _ in range(3):
+        share = cached_share(paths)
+        if share > 0.999 if mode == "warm" else share < 0.001:
+            return
+        for path in paths:
+            with path.open("rb", buffering=0) as file:
+                if mode == "cold":
+                    os.fsync(file)
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                while mode == "warm" and file.read(_REQUEST):
+                    pass
+    causes = {"warm": "they do not fit in memory", "cold": "they are on tmpfs, or not yours"}
+    raise Error(
+        f"The files cannot be made {mode}: {cached_share(paths):.1%} of their pages are cached. "
+        f"Perhaps {causes[mode]}."
+    )
+
+
+def memory_bytes(pid: int, kind: str = "VmRSS") -> int:
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) << 10 for line in lines if line.startswith(f"{kind}:"))
+
+
+@contextmanager
+def extra_memory(pids: Sequence[int], report: Callable[[int], None]) -> Iterator[None]:
+    """Reports the most anonymous memory that a process held inside, above what it ends with."""
+    peaks, done = dict.fromkeys(pids, 0), threading.Event()
+
+    def sample() -> None:
+        while not done.wait(0.001):
+            for pid in pids:
+                peaks[pid] = max(peaks[pid], memory_bytes(pid, "RssAnon"))
+
+    with ThreadPoolExecutor() as pool:
+        pool.submit(sample)
+        try:
+            yield
+        finally:
+            done.set()
+    report(max(0, *(peak - memory_bytes(pid, "RssAnon") for pid, peak in peaks.items())))
+
+
+def bare_read_ways(mode: str) -> list[str]:
+    return ["map", "pread"] if mode == "warm" else ["direct"]
+
+
+def bare_read(paths: Sequence[Path], way: str, resident: bool) -> float:
+    """Seconds to read the files into huge pages with none of fastreload's code, and no check.
+
+    Without `resident`, the pages are faulted in on the way, as a wake on a CPU must do.
+    """
+    sizes = [path.stat().st_size for path in paths]
+    requests = [(n, at) for n, size in enumerate(sizes) for at in range(0, size, _REQUEST)]
+    memory = mmap.mmap(-1, len(requests) * _REQUEST + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    _libc.madvise(ctypes.c_void_p(_address(memory)), ctypes.c_size_t(len(memory)), mmap.MADV_HUGEPAGE)
+    base = _address(memory)
+    first = -base % _HUGE_PAGE
+    # Touched in both cases, so that a virtual machine's host has backed the pages.
+    ctypes.memset(base, 1, len(memory))
+    if not resident:
+        memory.madvise(mmap.MADV_DONTNEED)
+
+    with ExitStack() as stack:
+        flags = os.O_RDONLY | (os.O_DIRECT if way == "direct" else 0)
+        start = time.perf_counter()
+        files = [os.open(path, flags) for path in paths]
+        for file in files:
+            stack.callback(os.close, file)
+        maps = [stack.enter_context(_map(file)) for file in files] if way == "map" else []
+
+        def read(slot: int) -> None:
+            (number, offset), at = requests[slot], first + slot * _REQUEST
+            if maps:
+                size = min(_REQUEST, sizes[number] - offset)
+                ctypes.memmove(base + at, _address(maps[number]) + offset, size)
+            else:
+                os.preadv(files[number], [memoryview(memory)[at : at + _REQUEST]], offset)
+
+        threads = max(_core.cores(), _QUEUE_DEPTH if way == "direct" else 1)
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(read, range(len(requests))))
+    return time.perf_counter() - start

@@ -1,0 +1,32 @@
+"""The rows of the benchmark, and what is measured for each."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+
+
+class Method(str, Enum):
+    LEVEL_1 = "level 1"
+    STOCK = "stock level 2"
+    STREAM = "fastreload stream"
+    REPLAY = "fastreload replay"
+
+
+@dataclass
+class Row:
+    method: str
+    #: For "warm" and "cold", each run's time.
+    wake_seconds: dict[str, list[float]] = field(default_factory=dict)
+    #: The engine's whole start-up, after Python's imports.
+    start_seconds: float | None = None
+    first_sleep_seconds: float | None = None
+    later_sleep_seconds: list[float] = field(default_factory=list)
+    #: Resident memory of all workers.
+    asleep_bytes: int | None = None
+    #: The most memory that one worker held during a wake, above what it kept afterwards.
+    extra_wake_bytes: int | None = None
+    image_bytes: int | None = None
+    #: The lowest share of bytes that were as before the first sleep.
+    matching: float | None = None
+    acceptance_before: float | None = None
+    acceptance: float | None = None
+    tokens_per_second: float | None = None

@@ -1,0 +1,94 @@
+"""`fastreload inspect`."""
+
+import argparse
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from fastreload.catalog import Catalog, Entry
+from fastreload.cli.output import printable, size
+from fastreload.errors import CheckpointError
+from fastreload.files import locate
+from fastreload.split import is_draft_name
+
+
+def add_to(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    parser = add_parser("inspect", help="describe a checkpoint, and anything wrong with it")
+    parser.add_argument("path", metavar="PATH", help="folder, file, index file or Hub id")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.set_defaults(run=_run)
+
+
+def _run(args: argparse.Namespace) -> None:
+    try:
+        found = _describe(Catalog([locate(args.path)]))
+    except CheckpointError as error:
+        if args.json:
+            print(json.dumps({"ok": False, "error": str(error)}, indent=2))
+        raise
+    if args.json:
+        print(json.dumps(found, indent=2))
+        return
+    print(f"{printable(found['path'])}: {_amount(found)}")
+    for title in ("shards", "dtypes", "models"):
+        print(f"\n{title}")
+        names = [printable(name) for name in found[title]]
+        for name, totals in zip(names, found[title].values(), strict=True):
+            print(f"  {name:{max(map(len, names))}}  {_amount(totals)}")
+    for warning in found["warnings"]:
+        print(f"\nwarning: {printable(warning)}")
+
+
+def _amount(totals: dict[str, Any]) -> str:
+    return f"{totals['tensors']:,} tensor{'s' * (totals['tensors'] != 1)}, {size(totals['bytes'])}"
+
+
+def _describe(catalog: Catalog) -> dict[str, Any]:
+    path, entries = catalog.locations[0].path, catalog.entries
+    folder, warnings = path if path.is_dir() else path.parent, []
+    shards = [str(Path(file).relative_to(folder)) for file, _ in catalog.files]
+    if path.is_dir():
+        others = {p.name for p in path.glob("[!.]*.safetensors")}.difference(shards)
+        warnings += [f"{name!r} is not part of this checkpoint." for name in sorted(others)]
+    try:
+        layers = _target_layers(folder / "config.json")
+    except (OSError, ValueError, AttributeError, RecursionError) as error:
+        layers = None
+        warnings.append(f"config.json cannot be read ({error}), so the split may miss a drafter.")
+
+    def role(entry: Entry) -> str:
+        return "draft" if is_draft_name(entry.name, layers) else "target"
+
+    return {
+        "ok": True,
+        "error": None,
+        "path": str(path),
+        **_totals(entries),
+        "shards": _grouped(entries, lambda entry: shards[entry.file], sorted(shards)),
+        "dtypes": _grouped(entries, lambda entry: entry.dtype),
+        "models": _grouped(entries, role, ["target"]),
+        "warnings": warnings,
+    }
+
+
+def _target_layers(path: Path) -> int | None:
+    if not path.is_file():
+        return None
+    config = json.loads(path.read_bytes())
+    layers = (config.get("text_config") or config).get("num_hidden_layers")
+    return layers if isinstance(layers, int) else None
+
+
+def _totals(entries: list[Entry]) -> dict[str, int]:
+    return {"tensors": len(entries), "bytes": sum(entry.nbytes for entry in entries)}
+
+
+def _grouped(
+    entries: list[Entry], key: Callable[[Entry], str], always: Iterable[str] = ()
+) -> dict[str, dict[str, int]]:
+    groups: dict[str, list[Entry]] = defaultdict(list, {name: [] for name in always})
+    for entry in entries:
+        groups[key(entry)].append(entry)
+    return {name: _totals(group) for name, group in groups.items()}
