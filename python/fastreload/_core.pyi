@@ -113,7 +113,7 @@ class Plan:
         sizes: Sequence[int],
         pieces: Sequence[tuple[int, int, int, int, int]],
     ) -> Self:
-        """A piece is file, offset, storage, start and size. Chunks not tiled exactly are dropped."""
+        """A piece is file, offset, storage, start and size. Only exactly tiled chunks stay."""
     @property
     def nbytes(self) -> int: ...
     def covered(self) -> list[bool]: ...

@@ -52,7 +52,9 @@ class Engine:
             models.append(speculative.draft_model_config)
         checkpoints = [(model.model, model.revision) for model in models]
         pids = [pid for pid, _ in workers]
-        return Facts(workers[0][1], vllm.__version__, pids, checkpoints, config.load_config.download_dir)
+        return Facts(
+            workers[0][1], vllm.__version__, pids, checkpoints, config.load_config.download_dir
+        )
 
     def start_seconds(self) -> float:
         return self._start_seconds
@@ -98,7 +100,9 @@ class Engine:
         before, start = acceptance(self._llm), time.perf_counter()
         self._llm.generate("10 11 12 13", greedy, use_tqdm=False)
         seconds = time.perf_counter() - start
-        accepted, drafted = (now - was for now, was in zip(acceptance(self._llm), before, strict=True))
+        accepted, drafted = (
+            now - was for now, was in zip(acceptance(self._llm), before, strict=True)
+        )
         return tokens / seconds, accepted / drafted if drafted else None
 
     def _statuses(self) -> list[Any]:

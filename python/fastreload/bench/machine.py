@@ -95,7 +95,9 @@ def bare_read(paths: Sequence[Path], way: str, resident: bool) -> float:
     sizes = [path.stat().st_size for path in paths]
     requests = [(n, at) for n, size in enumerate(sizes) for at in range(0, size, _REQUEST)]
     memory = mmap.mmap(-1, len(requests) * _REQUEST + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    _libc.madvise(ctypes.c_void_p(_address(memory)), ctypes.c_size_t(len(memory)), mmap.MADV_HUGEPAGE)
+    _libc.madvise(
+        ctypes.c_void_p(_address(memory)), ctypes.c_size_t(len(memory)), mmap.MADV_HUGEPAGE
+    )
     base = _address(memory)
     first = -base % _HUGE_PAGE
     # Touched in both cases, so that a virtual machine's host has backed the pages.

@@ -78,7 +78,9 @@ def _prepare(settings: Settings) -> list[str]:
         # Each sleeping engine keeps its CUDA context.
         flags += ["--gpu-memory-utilization", "0.8"]
     if settings.model is None:
-        drafter = f'{{"method": "draft_model", "model": "{DEFAULT_MODEL}", "num_speculative_tokens": 3}}'
+        drafter = (
+            f'{{"method": "draft_model", "model": "{DEFAULT_MODEL}", "num_speculative_tokens": 3}}'
+        )
         flags += ["--speculative-config", drafter]
     return [*flags, "--model", settings.model or DEFAULT_MODEL, *settings.engine_flags]
 
@@ -125,7 +127,9 @@ class _Turn:
         self.row.extra_wake_bytes = max(self.row.extra_wake_bytes or 0, nbytes)
 
 
-def _measure(settings: Settings, turns: list[_Turn], advance: Callable[[str], None]) -> dict[str, Any]:
+def _measure(
+    settings: Settings, turns: list[_Turn], advance: Callable[[str], None]
+) -> dict[str, Any]:
     facts = turns[0].facts
     found = [locate(*checkpoint, facts.download_dir) for checkpoint in facts.checkpoints]
     files = [path for location in found for path in location.shards().paths]

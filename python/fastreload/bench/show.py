@@ -60,7 +60,9 @@ def tables(result: Result, console: Console) -> None:
         cells = [cell for t, base in times for cell in (_spread(t), f"{base / median(t):.1f}x")]
         wakes.add_row(row["method"], *cells)
         if row["later_sleep_seconds"]:
-            cells = ["-" if row[key] is None else show(row[key]) for key, (_, show) in _COLUMNS.items()]
+            cells = [
+                "-" if row[key] is None else show(row[key]) for key, (_, show) in _COLUMNS.items()
+            ]
             costs.add_row(row["method"], *cells)
     console.print(f"{result['model']}: {_heading(result)}", markup=False, highlight=False)
     console.print(f"Median (range) of {result['runs']} runs\n", wakes, "", costs, highlight=False)

@@ -51,15 +51,19 @@ def _pack(storages: list[torch.UntypedStorage]) -> None:
     segment, start = _huge(sum(_slot(storage) for storage in storages)), 0
     for storage in storages:
         place = torch.frombuffer(segment[start:], dtype=torch.uint8, count=storage.nbytes())
-        storage._swap_data_ptr_(place.untyped_storage().copy_(storage))
+        storage._swap_data_ptr_(place.untyped_storage().copy_(storage))  # type: ignore[attr-defined]
         start += _slot(storage)
         SLOTS[storage.data_ptr()] = _slot(storage)
 
 
 def copy_of(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     if storage.nbytes() < _HUGE_PAGE:
-        return storage.clone()  # type: ignore[no-any-return, no-untyped-call]
-    return torch.frombuffer(_huge(storage.nbytes()), dtype=torch.uint8).untyped_storage().copy_(storage)
+        return storage.clone()  # type: ignore[no-any-return]
+    return (
+        torch.frombuffer(_huge(storage.nbytes()), dtype=torch.uint8)
+        .untyped_storage()
+        .copy_(storage)
+    )
 
 
 def release(address: int, size: int) -> None:

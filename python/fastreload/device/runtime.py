@@ -26,7 +26,7 @@ class Runtime:
     """One GPU, with a stream for our copies beside the caller's *compute* stream."""
 
     def __init__(self, device: torch.device) -> None:
-        self._copies = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._copies = torch.cuda.Stream(device)
         self._device: torch.device = self._copies.device
 
     def pin(self, address: int, size: int) -> bool:
@@ -59,11 +59,13 @@ class Runtime:
         with torch.cuda.stream(self._copies):
             for destination, source in pairs:
                 destination.copy_(source, non_blocking=True)
-        return self._copies.record_event()
+        event: Event = self._copies.record_event()
+        return event
 
     def computed(self) -> Event:
         """An event that follows everything now on the compute stream."""
-        return self._compute().record_event()
+        event: Event = self._compute().record_event()
+        return event
 
     def compute_after(self, event: Event) -> None:
         self._compute().wait_event(event)  # type: ignore[arg-type]

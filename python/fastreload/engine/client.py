@@ -64,7 +64,7 @@ def merged(reports: list[Report]) -> Report:
     report = {**next((r for r in reports if not r["ok"]), reports[0]), "ranks": reports}
     for key, combine in (("seconds", max), ("bytes_read", sum), ("verified", all)):
         if key in report:
-            report[key] = combine(rank[key] for rank in reports)  # type: ignore[operator]
+            report[key] = combine(rank[key] for rank in reports)
     return report
 
 

@@ -34,9 +34,9 @@ def _verbatim(model: Model) -> Verbatim | None:
         if not model.origin.catalog:
             return None
         catalog, earlier = model.origin.as_loaded(model.module), model.snapshot
-        if earlier and earlier.storages is model.storages and (known := earlier.verbatim):
-            if catalog.is_same(known.catalog):
-                return known
+        known = earlier.verbatim if earlier and earlier.storages is model.storages else None
+        if known and catalog.is_same(known.catalog):
+            return known
         if rehearsal := model.survey.check(catalog):
             parameters = dict(model.module.named_parameters(remove_duplicate=False))
             return Verbatim(catalog, rehearsal.hints, parameters, model.storages, model.device)
