@@ -92,7 +92,7 @@ class _Watcher(TorchDispatchMode):
     def __init__(
         self, entries: list[Entry], stand_ins: Mapping[str, torch.Tensor], live: Collection[int]
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.entries, self.live = entries, live
         self.parameters = {storage_key(tensor): name for name, tensor in stand_ins.items()}
         self.tensors: dict[int, int] = {}
