@@ -5,7 +5,7 @@ import weakref
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from itertools import islice
+from itertools import groupby, islice
 
 import torch
 
@@ -50,14 +50,17 @@ class Cuda(Device):
         reader, entries = self._reader(catalog), catalog.entries
         sizes = [entries[number].nbytes for number in order]
         staging = self._staging(share, sum(sizes))
-        room = 2 * max(sizes, default=0) + staging.size
+        # The consumer's last tensor, the one it asks for, and the one on its way.
+        room = 3 * max(sizes, default=0) + staging.size
         on_device = use == "keep" or (use == "copy" and self._runtime.free_bytes() > room)
         stream = reader.stream(order, staging, "never" if on_device else "oversized", on_device)
-        with self._pinned(staging, stream) as gate:
+        with ExitStack() as stack:
+            if on_device and use == "copy":
+                stack.callback(self._runtime.release_scratch)
+            gate = stack.enter_context(self._pinned(staging, stream))
             hand_over = self._on_device if on_device else self._on_host
-            delivery = Delivery(reader, hand_over(gate, entries))
-            with closing(delivery.tensors):
-                yield delivery
+            delivery = Delivery(reader, stack.enter_context(closing(hand_over(gate, entries))))
+            yield delivery
             delivery.uncached_bytes = stream.close()
 
     def replay(
@@ -83,12 +86,20 @@ class Cuda(Device):
 
     def digests(self, storages: Sequence[torch.Tensor]) -> torch.Tensor:
         self._runtime.synchronize()
-        return self._runtime.digests(storages)
+        found = [memory.words(bytearray())]
+        for on_device, run in groupby(storages, self._runtime.can_digest):
+            if on_device:
+                found.append(self._runtime.digests(list(run)))
+            else:
+                # Such as offloaded weights. One at a time, since `cpu` may have to copy.
+                found += [memory.digests([data.cpu()], self.limits.threads) for data in run]
+        return torch.cat(found)
 
     @contextmanager
     def _pinned(self, staging: _core.Staging, stream: _core.Stream) -> Iterator[_Gate]:
         """Pins while the first reads are already running."""
-        with ExitStack() as stack:
+        with closing(stream), ExitStack() as stack:
+            # Named here, so that its blocks outlive the wait below.
             gate = _Gate(stream)
             if self._runtime.pin(staging.address, staging.size):
                 stack.callback(self._runtime.unpin, staging.address)
@@ -100,7 +111,6 @@ class Cuda(Device):
                     stacklevel=2,
                 )
             stack.callback(self._runtime.synchronize)
-            stack.enter_context(closing(stream))
             yield gate
 
     def _write_batch(self, gate: _Gate, storages: Sequence[torch.Tensor]) -> bool:

@@ -32,5 +32,4 @@ class Host(Device):
         return [memory.words(packed) for packed in digests], uncached_bytes
 
     def digests(self, storages: Sequence[torch.Tensor]) -> torch.Tensor:
-        spans = [(data.data_ptr(), data.nbytes) for data in storages]
-        return memory.words(_core.digest_memory(spans, self.limits.threads))
+        return memory.digests(storages, self.limits.threads)

@@ -1,7 +1,7 @@
 """Sees the core's memory as tensors, without a copy."""
 
 import ctypes
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 
 import torch
 
@@ -89,6 +89,11 @@ def words(packed: bytearray) -> torch.Tensor:
     if not packed:
         return torch.empty(0, dtype=torch.int64, device="cpu")
     return torch.frombuffer(packed, dtype=torch.int64)
+
+
+def digests(storages: Sequence[torch.Tensor], threads: int) -> torch.Tensor:
+    """Of storages in host memory."""
+    return words(_core.digest_memory([(s.data_ptr(), s.nbytes) for s in storages], threads))
 
 
 def tensors(stream: _core.Stream, entries: list[Entry]) -> Generator[torch.Tensor, None, None]:

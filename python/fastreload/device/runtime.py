@@ -54,6 +54,10 @@ class Runtime:
         data.record_stream(self._compute())
         return data
 
+    def release_scratch(self) -> None:
+        """torch would keep it, where the KV cache that wakes next cannot get at it."""
+        torch.cuda.empty_cache()
+
     def copy(self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Event:
         """Start copying each (device, host) pair. The event follows the last."""
         with torch.cuda.stream(self._copies):
@@ -72,6 +76,10 @@ class Runtime:
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self._device)
+
+    def can_digest(self, storage: torch.Tensor) -> bool:
+        """A kernel that read any other would leave the process's CUDA context broken for good."""
+        return storage.device == self._device and storage.data_ptr() % 8 == 0
 
     def digests(self, storages: Sequence[torch.Tensor]) -> torch.Tensor:
         from fastreload.device import kernel
