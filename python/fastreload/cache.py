@@ -3,7 +3,6 @@
 import fcntl
 import os
 import re
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -17,8 +16,6 @@ PARTIAL = ".partial"
 
 #: Nothing else in the folder is ours to list or remove.
 _OURS = re.compile(r"(cache|updates)-[0-9a-f]{32}(\.safetensors|-\w+\.partial)")
-#: A writer locks its file just after creating it.
-_ABANDONED_AFTER_SECONDS = 60
 
 
 @dataclass
@@ -53,18 +50,20 @@ def listing(folder: Path) -> Iterator[Listed]:
 
 
 def remove_if_unused(path: Path) -> bool:
-    with _if_unused(path) as unused:
-        if unused:
-            path.unlink()
-        return unused
+    """Whether it is gone now. An engine may remove its own at any moment."""
+    with suppress(FileNotFoundError), _if_unused(path) as unused:
+        if not unused:
+            return False
+        path.unlink()
+    return True
 
 
 def remove_abandoned(folder: Path) -> None:
     """Removes what a killed process was writing."""
     for path in folder.glob(f"*{PARTIAL}"):
         with suppress(OSError):
-            is_old = time.time() - path.stat().st_mtime > _ABANDONED_AFTER_SECONDS
-            if is_old and _OURS.fullmatch(path.name):
+            # A writer locks its file after creating it, but before the first byte.
+            if path.stat().st_size and _OURS.fullmatch(path.name):
                 remove_if_unused(path)
 
 
@@ -77,4 +76,5 @@ def _if_unused(path: Path) -> Iterator[bool]:
         except BlockingIOError:
             yield False
         else:
-            yield True
+            # A writer may have put its own file at this path since it was opened.
+            yield os.path.samestat(os.fstat(file.fileno()), path.stat())

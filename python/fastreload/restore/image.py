@@ -69,9 +69,14 @@ class Contents:
 
     def plan(self, image: Catalog) -> _core.Plan:
         """The plan that reads these contents from an image. Its bytes are not checked."""
+        version = image.core.metadata()[0].get(VERSION_KEY)
+        if version not in (None, VERSION):
+            raise CheckpointError(
+                f"{image} is an image of version {version!r}, and this release reads only "
+                f"version {VERSION}; restore the file that was saved."
+            )
         found = {entry.name: entry.nbytes for entry in image.entries}
-        is_ours = image.core.metadata()[0].get(VERSION_KEY) == VERSION
-        if not is_ours or found != {name: run.nbytes for name, run in self.runs.items()}:
+        if version is None or found != {name: run.nbytes for name, run in self.runs.items()}:
             raise CheckpointError(f"{image} is not the image that was saved; restore that file.")
         pieces = [(0, entry.offset, *self.runs[entry.name]) for entry in image.entries]
         return _core.Plan(image.core, self.storages.sizes, pieces)

@@ -16,6 +16,10 @@ from fastreload.restore.storages import Storages, address
 from fastreload.restore.store import Image, Store
 
 
+def _covered(plan: _core.Plan) -> torch.Tensor:
+    return torch.tensor(plan.covered(), dtype=torch.bool, device="cpu")
+
+
 class Verbatim:
     """The chunks that a checkpoint seems to hold as they are in memory, and their digests there."""
 
@@ -37,8 +41,8 @@ class Verbatim:
                 if start + nbytes <= storages.sizes[storage]:
                     self._pieces.append((tensor, tensor_start, storage, start, nbytes))
         self.plan = self.plan_from(catalog)
-        self._covered = torch.tensor(self.plan.covered(), dtype=torch.bool, device="cpu")
-        self._digests = words(self.plan.digests(device.limits.threads))
+        self._threads, self._covered = device.limits.threads, _covered(self.plan)
+        self._digests = words(self.plan.digests(self._threads))
 
     def plan_from(self, catalog: Catalog) -> _core.Plan:
         """By name, so that it finds the same tensors in files that were saved anew."""
@@ -52,6 +56,12 @@ class Verbatim:
 
     def matching(self, digests: torch.Tensor) -> torch.Tensor:
         return self._covered & (self._digests == digests)
+
+    def is_sound(self) -> bool:
+        """Whether the files that it holds open are as they were. Reads them through."""
+        return self.catalog.core.is_intact() and torch.equal(
+            words(self.plan.digests(self._threads)), self._digests
+        )
 
 
 @dataclass(frozen=True)
@@ -77,11 +87,12 @@ class Snapshot:
         return all(part.catalog.core.is_intact() for part in (self.verbatim, self.image) if part)
 
     def reopened(self) -> "Snapshot":
-        """The same, from whatever the paths lead to now."""
+        """The same, with what has been damaged taken from whatever its path leads to now."""
         plan = _core.Plan(None, self.storages.sizes, [])
         if self.verbatim and (matching := self.verbatim.matching(self.digests)).any():
-            plan = self.verbatim.plan_from(self.verbatim.catalog.reopened())
-            plan = plan.only(matching.tolist())
+            catalog = self.verbatim.catalog
+            catalog = catalog if self.verbatim.is_sound() else catalog.reopened()
+            plan = self.verbatim.plan_from(catalog).only(matching.tolist())
         if self.image:
             image = self.image.catalog
             image = image if image.core.is_intact() and self.image.is_sound() else image.reopened()
@@ -90,7 +101,8 @@ class Snapshot:
 
     def problem(self, digests: torch.Tensor) -> str | None:
         """`None` if a replay that gave these digests put back every wanted chunk."""
-        wrong = self.wanted & (digests != self.digests)
+        # Where a plan has a gap, its digest means nothing and could be the right one by chance.
+        wrong = self.wanted & ~(_covered(self.plan) & (digests == self.digests))
         if not wrong.any():
             return None
         names = self.storages.names_in(self.storages.holding(wrong))
@@ -112,12 +124,15 @@ def take(
 ) -> Snapshot:
     """Whatever the checkpoint lacks is saved in an image, unless `earlier` already has it."""
     everything = torch.ones_like(digests, dtype=torch.bool)
+    if verbatim and not verbatim.catalog.core.is_intact():
+        # Its digests tell what the files once held.
+        verbatim = None
     if (
         earlier
         and earlier.verbatim is verbatim
         and earlier.storages is storages
         and torch.equal(earlier.digests, digests)
-        and (earlier.image is None or earlier.image.is_in_place())
+        and (earlier.image is None or earlier.image.will_do(labels))
     ):
         return earlier
     plan, rest, image = _core.Plan(None, storages.sizes, []), everything, None

@@ -12,6 +12,13 @@ def address(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    # Not an inference tensor, which nobody could write to outside that mode.
+    with torch.inference_mode(False):
+        flat = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+        return flat.set_(tensor.untyped_storage())
+
+
 class Storages:
     """Each storage once, however many tensors are tied to it or are views of it."""
 
@@ -27,13 +34,14 @@ class Storages:
         for name, tensor in tensors:
             if tensor.is_meta or not tensor.numel() or address(tensor) in without:
                 continue
-            if self.numbers.setdefault(address(tensor), len(self.data)) == len(self.data):
-                # Not an inference tensor, which nobody could write to outside that mode.
-                with torch.inference_mode(False):
-                    flat = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-                    self.data.append(flat.set_(tensor.untyped_storage()))
+            number = self.numbers.setdefault(address(tensor), len(self.data))
+            if number == len(self.data):
+                self.data.append(_flat(tensor))
                 self.names.append([])
-            self.names[self.numbers[address(tensor)]].append(name)
+            elif tensor.untyped_storage().nbytes() > self.data[number].nbytes:
+                # An alias made from a pointer has a storage of its own, which may be shorter.
+                self.data[number] = _flat(tensor)
+            self.names[number].append(name)
         self.sizes = [data.nbytes for data in self.data]
         counts = [-(-size // CHUNK) for size in self.sizes]
         #: Each storage's first chunk, and each chunk's storage.

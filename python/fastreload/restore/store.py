@@ -3,6 +3,7 @@
 import fcntl
 import os
 import tempfile
+import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -23,11 +24,15 @@ class Image:
 
     def __init__(self, path: Path, lock: BinaryIO, contents: Contents, threads: int) -> None:
         self.path, self._lock, self.contents = path, lock, contents
+        weakref.finalize(self, lock.close)
         self.catalog = Catalog([Location(path)])
         self.plan = contents.plan(self.catalog)
         self._threads = threads
         if not self.is_sound():
-            raise CheckpointError(f"{str(path)!r} does not read back as written; check the disk.")
+            raise CheckpointError(
+                f"{str(path)!r} does not read back as the weights were; check the disk, and that "
+                "nothing writes to the weights during a sleep."
+            )
 
     def is_sound(self) -> bool:
         """Reads it through."""
@@ -37,10 +42,11 @@ class Image:
         except CheckpointError:
             return False
 
-    def is_in_place(self) -> bool:
-        """Whether the path still leads to the file that was verified, untouched."""
+    def will_do(self, labels: Mapping[str, str]) -> bool:
+        """Whether its path leads to the file that was verified, kept as safely as `labels` ask."""
         try:
-            return self.catalog.reopened() is self.catalog
+            is_in_place = self.catalog.reopened() is self.catalog
+            return is_in_place and self.path.name == _name(self.contents, labels)
         except CheckpointError:
             return False
 
@@ -57,17 +63,22 @@ class Store:
 
     def save(self, contents: Contents, labels: Mapping[str, str]) -> Image:
         """An image labelled as holding updates is on the disk itself when this returns."""
-        durable = labels.get(cache.UPDATES_KEY) == "true"
-        path = self.folder / f"{'updates' if durable else 'cache'}-{contents.key}.safetensors"
+        path = self.folder / _name(contents, labels)
         with suppress(OSError, CheckpointError):
             return self._adopt(path, contents)
         try:
-            return self._write(path, contents, labels, durable)
-        except OSError as error:
+            return self._write(path, contents, labels)
+        except (OSError, CheckpointError) as error:
+            with suppress(OSError):
+                cache.remove_if_unused(path)
             nbytes = sum(run.nbytes for run in contents.runs.values())
-            raise WakeError(
-                f"An image of {nbytes:,} bytes cannot be saved in {str(self.folder)!r}: "
+            cause = (
                 f"{error.strerror}; make room there, or set cache_dir to another folder."
+                if isinstance(error, OSError)
+                else error
+            )
+            raise WakeError(
+                f"An image of {nbytes:,} bytes cannot be saved in {str(self.folder)!r}: {cause}"
             ) from error
 
     def _adopt(self, path: Path, contents: Contents) -> Image:
@@ -81,9 +92,8 @@ class Store:
             lock.close()
             raise
 
-    def _write(
-        self, path: Path, contents: Contents, labels: Mapping[str, str], durable: bool
-    ) -> Image:
+    def _write(self, path: Path, contents: Contents, labels: Mapping[str, str]) -> Image:
+        durable = _holds_updates(labels)
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         cache.remove_abandoned(self.folder)
         descriptor, name = tempfile.mkstemp(cache.PARTIAL, f"{path.stem}-", self.folder)
@@ -101,6 +111,14 @@ class Store:
                 return self._adopt(path, contents)
         finally:
             Path(name).unlink(missing_ok=True)
+
+
+def _holds_updates(labels: Mapping[str, str]) -> bool:
+    return labels.get(cache.UPDATES_KEY) == "true"
+
+
+def _name(contents: Contents, labels: Mapping[str, str]) -> str:
+    return f"{'updates' if _holds_updates(labels) else 'cache'}-{contents.key}.safetensors"
 
 
 def _sync_folder(folder: Path) -> None:
