@@ -88,6 +88,16 @@ def _in_hand(error: Exception, watcher: "_Watcher") -> Entry | None:
     return entry
 
 
+def _targets(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[torch.Tensor, ...]:
+    """The tensors that an operator writes. They need not come first, and may be in lists."""
+    written = [
+        args[place] if place < len(args) else kwargs.get(argument.name)
+        for place, argument in enumerate(func._schema.arguments)
+        if argument.alias_info and argument.alias_info.is_write
+    ]
+    return tuple(leaf for leaf in tree_leaves(written) if isinstance(leaf, torch.Tensor))
+
+
 class _Watcher(TorchDispatchMode):
     def __init__(
         self, entries: list[Entry], stand_ins: Mapping[str, torch.Tensor], live: Collection[int]
@@ -111,14 +121,24 @@ class _Watcher(TorchDispatchMode):
         leaves = args if is_copy else tree_leaves((args, kwargs))
         keys = [storage_key(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
         read = [self.tensors[key] for key in keys if key in self.tensors]
-        target = kwargs.get("out", args[0] if args else None)
-        key = storage_key(target) if isinstance(target, torch.Tensor) else 0
-        if not func._schema.is_mutable or not (target.is_meta or key in self.live):
+        targets = args[:1] if is_copy else _targets(func, args, kwargs)
+        # Such as `unsqueeze_`, which writes no byte, and which later copies rely on.
+        reshapes = not is_copy and torch.Tag.inplace_view in func.tags
+        if not any(storage_key(t) in self.live or (t.is_meta and not reshapes) for t in targets):
             self.found.reads.update(read)
             return func(*args, **kwargs)
 
-        if is_copy and isinstance(args[1], torch.Tensor) and args[1].shape != target.shape:
-            args[1].expand(target.shape)  # Raises what the real copy would.
+        source = args[1] if is_copy and isinstance(args[1], torch.Tensor) else None
+        for target in targets:
+            self._note(target, source, read)
+        returned = targets[: len(func._schema.returns)]
+        return returned[0] if len(returned) == 1 else tuple(returned) or None
+
+    def _note(self, target: torch.Tensor, source: torch.Tensor | None, read: list[int]) -> None:
+        """A write that is dropped. `source` is given if it is a plain copy."""
+        if source is not None and source.shape != target.shape:
+            source.expand(target.shape)  # Raises what the real copy would.
+        key = storage_key(target)
         if key in self.live or key in self.parameters:
             self.found.reads.update(read)
         if name := self.parameters.get(key):
@@ -126,9 +146,8 @@ class _Watcher(TorchDispatchMode):
                 target.nbytes
             )
             self.found.sources[name].update(self.entries[number].name for number in read)
-            if is_copy and read:
-                self._hint(self.entries[read[0]], args[1], name, target)
-        return target
+            if source is not None and read:
+                self._hint(self.entries[read[0]], source, name, target)
 
     def _hint(self, entry: Entry, source: torch.Tensor, name: str, target: torch.Tensor) -> None:
         verbatim = source.dtype == target.dtype and source.nbytes == target.nbytes
