@@ -35,7 +35,7 @@ def stream(
 
     Leaving the block raises `CheckpointError` if a file changed while it was in use.
     """
-    # A tensor that two feeds read is read for the first and held for the second.
+    # A tensor that several feeds read is read for the first and held for the others.
     held: dict[tuple[Catalog, int], torch.Tensor] = {}
     orders, shared = [], []
     for turn, feed in enumerate(feeds):
@@ -47,15 +47,15 @@ def stream(
     def pairs(turn: int, delivery: Delivery) -> Generator[tuple[str, torch.Tensor], None, None]:
         catalog, own, lazy = feeds[turn].catalog, set(orders[turn]), Lazy(delivery.reader)
         for number, entry in enumerate(catalog.entries):
-            if number not in own:
-                is_held = held and (catalog, number) in held
-                yield entry.name, held.pop((catalog, number)) if is_held else lazy.tensor(entry)
-            elif number in shared[turn]:
+            if number in own:
                 held[catalog, number] = next(delivery.tensors)
+            if (catalog, number) not in held:
+                yield entry.name, lazy.tensor(entry)
+            elif number in shared[turn]:
                 # A copy, since a loader may edit what it is given.
                 yield entry.name, held[catalog, number].clone()
             else:
-                yield entry.name, next(delivery.tensors)
+                yield entry.name, held.pop((catalog, number))
 
     total = max(sum(feed.bytes_read for feed in feeds), 1)
     with ExitStack() as stack:
