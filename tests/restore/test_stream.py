@@ -1,0 +1,102 @@
+"""Each model is offered every tensor, whatever was read ahead for whom."""
+
+import os
+from itertools import islice
+
+import pytest
+import torch
+from fastreload import CheckpointError
+from fastreload.device.cuda import Cuda
+from fastreload.restore.stream import Feed, stream
+from restore.samples import assorted, described, evict, noise, opened, overwrite, write
+
+TENSORS = dict(sorted(assorted().items()))
+ALL = range(len(TENSORS))
+
+
+@pytest.fixture
+def path(tmp_path):
+    return write(tmp_path / "model.safetensors", TENSORS)
+
+
+@pytest.fixture(params=["copy", "slice"])
+def use(request):
+    return request.param
+
+
+def load(pairs, device):
+    """Copies each tensor and waits for the copy, as vLLM's loaders do."""
+    loaded = {}
+    for name, tensor in pairs:
+        if isinstance(device, Cuda):
+            device._runtime.computed().synchronize()
+        loaded |= described({name: tensor})
+    return loaded
+
+
+@pytest.mark.parametrize(
+    "reads",
+    [[ALL], [()], [ALL[::2], ALL[1::2]], [ALL, ALL], [ALL[:30], ALL[20:], ALL[::3]], [(), ALL]],
+    ids=["right", "none", "split", "same", "overlapping", "second only"],
+)
+@pytest.mark.parametrize("cached", [True, False])
+def test_a_wrong_guess_of_what_is_read_gives_the_same_tensors(path, device, use, reads, cached):
+    catalog = opened(path)
+    if not cached:
+        evict(path)
+    with stream([Feed(catalog, numbers, use) for numbers in reads], device) as streams:
+        loaded = [load(pairs, device) for pairs in streams]
+    assert loaded == [described(TENSORS)] * len(reads)
+
+
+@pytest.mark.parametrize("models", [2, 3])
+def test_a_tensor_that_several_models_need_is_read_once(tmp_path, device, models):
+    tensors = {"shared": noise(5000)}
+    catalog = opened(path := write(tmp_path / "model.safetensors", tensors))
+    feeds = [Feed(catalog, [0], "keep") for _ in range(models)]
+    with pytest.raises(CheckpointError), stream(feeds, device) as streams:
+        loaded = [load(streams[0], device)]
+        # From here on, a second read would show.
+        overwrite(path, path.stat().st_size - 5000, bytes(5001))
+        loaded += [load(pairs, device) for pairs in streams[1:]]
+    assert loaded == [described(tensors)] * models
+    assert [feed.bytes_read for feed in feeds] == [5000] + [0] * (models - 1)
+
+
+@pytest.mark.parametrize("reads", [ALL, ()], ids=["read ahead", "not read ahead"])
+def test_a_loader_that_edits_its_tensors_harms_neither_the_drafter_nor_the_file(path, host, reads):
+    catalog, saved = opened(path), path.read_bytes()
+    with stream([Feed(catalog, reads), Feed(catalog, reads)], host) as [target, draft]:
+        for _, tensor in target:
+            tensor.reshape(-1).view(torch.uint8).zero_()
+        assert load(draft, host) == described(TENSORS)
+    assert path.read_bytes() == saved
+
+
+def test_a_target_that_stops_early_does_not_starve_the_drafter(path, device, use):
+    catalog = opened(path)
+    with stream([Feed(catalog, ALL, use), Feed(catalog, ALL, use)], device) as [target, draft]:
+        load(islice(target, 5), device)
+        assert load(draft, device) == described(TENSORS)
+
+
+def test_a_drafter_with_a_checkpoint_of_its_own_gets_its_own_tensors(tmp_path, path, device, use):
+    own = dict(sorted(assorted(seed=100).items()))
+    paths = [path, write(tmp_path / "draft.safetensors", own)]
+    with stream([Feed(opened(each), ALL, use) for each in paths], device) as streams:
+        assert [load(pairs, device) for pairs in streams] == [described(TENSORS), described(own)]
+
+
+@pytest.mark.parametrize("reads", [ALL, ()], ids=["read ahead", "not read ahead"])
+def test_a_file_cut_short_under_a_loader_is_an_error(path, device, use, reads):
+    feed = Feed(opened(path), reads, use)
+    with pytest.raises(CheckpointError, match=path.name), stream([feed], device) as [pairs]:
+        next(pairs)
+        os.truncate(path, 5000)
+        load(pairs, device)
+
+
+def test_a_loaders_own_error_comes_through(path, device, use):
+    feed = Feed(opened(path), ALL, use)
+    with pytest.raises(KeyError, match="scalar"), stream([feed], device) as [pairs]:
+        raise KeyError(next(pairs)[0])
