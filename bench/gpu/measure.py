@@ -1,0 +1,125 @@
+"""One table: a model sleeps and wakes by each method in turn, and is checked after each wake."""
+
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from fastreload import Error
+from fastreload import device as devices
+from fastreload.bench import machine
+from fastreload.catalog import Catalog
+from fastreload.files import Location
+
+from gpu import ceilings, checkpoint, shapes
+from gpu.methods import Method, Setup, Unavailable, methods
+from gpu.model import Model
+from gpu.pool import Forward, open_pool
+
+
+@dataclass
+class Row:
+    #: From asking for the memory until the device is idle.
+    wake_seconds: list[float] = field(default_factory=list)
+    sleep_seconds: list[float] = field(default_factory=list)
+    #: How much the process's anonymous memory grew in the first sleep.
+    asleep_host_bytes: int = 0
+    #: After every wake so far.
+    bytes_match: bool = True
+    graph_matches: bool = True
+
+
+@dataclass
+class Table:
+    kind: str
+    cache: str
+    tensors: int = 0
+    weight_bytes: int = 0
+    image_bytes: int = 0
+    rows: dict[str, Row] = field(default_factory=dict)
+    read_rates: list[float] = field(default_factory=list)
+    #: What could not be measured, and why.
+    skipped: dict[str, str] = field(default_factory=dict)
+
+
+def measure(
+    table: Table, nbytes: int, where: torch.device, parent: Path, rounds: int, deadline: float
+) -> None:
+    """Fills `table`. After the first round, starts none that would end past `deadline`."""
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=parent)))
+        pool = stack.enter_context(open_pool(where))
+        target, draft = shapes.layout(table.kind, nbytes)
+        shards = checkpoint.write(folder / "model", target + draft, pool.device)
+        try:
+            machine.set_cache(shards, table.cache)
+        except Error as error:
+            table.skipped["this table"] = str(error)
+            return
+        models = [Model(parts, pool.allocate) for parts in (target, draft)]
+        catalog = Catalog([Location(folder / "model")])
+        device = devices.choose(pool.device, devices.Limits())
+        setup = Setup(pool, device, models, catalog, shards, folder / "images")
+        table.tensors = len(catalog.entries)
+        table.weight_bytes = sum(p.nbytes for m in models for p in m.parameters.values())
+        # An engine has compiled the digest's kernel by the time it has started.
+        device.digests([torch.zeros(8, dtype=torch.uint8, device=pool.device)])
+        _take_turns(table, setup, dict(methods(setup, stack)), rounds, deadline)
+        table.image_bytes = sum(path.stat().st_size for path in setup.images.iterdir())
+
+
+def _take_turns(
+    table: Table, setup: Setup, ways: dict[str, Method], rounds: int, deadline: float
+) -> None:
+    for model in setup.models:
+        model.reset()
+    graph = setup.pool.capture(lambda: torch.cat([model.forward() for model in setup.models]))
+    output = graph()
+    table.rows = {name: Row() for name in ways}
+    for number in range(rounds):
+        print(f"{table.kind}, {table.cache}: round {number + 1} of {rounds}", file=sys.stderr)
+        start = time.monotonic()
+        for name, row in list(table.rows.items()):
+            try:
+                is_right = _cycle(ways[name], row, table.cache, graph, output)
+            except Unavailable as error:
+                table.skipped[name] = str(error)
+                del table.rows[name]
+                is_right = False
+            for model in () if is_right else setup.models:
+                model.reset()
+        table.read_rates.append(ceilings.read_rate(setup.shards, table.cache))
+        if 2 * time.monotonic() - start > deadline:
+            break
+
+
+def _cycle(method: Method, row: Row, cache: str, graph: Forward, output: torch.Tensor) -> bool:
+    """One sleep and one wake. Returns whether the weights came back."""
+    setup, pool = method.setup, method.setup.pool
+
+    def timed(step: Callable[[], None]) -> float:
+        pool.synchronize()
+        start = time.perf_counter()
+        step()
+        pool.synchronize()
+        return time.perf_counter() - start
+
+    before = machine.memory_bytes(os.getpid(), "RssAnon")
+    saving = timed(method.save)
+    if not row.sleep_seconds:
+        row.asleep_host_bytes = max(machine.memory_bytes(os.getpid(), "RssAnon") - before, 0)
+    row.sleep_seconds.append(saving + timed(pool.unmap))
+    machine.set_cache([*setup.shards, *setup.images.glob("*")], cache)
+    mapping = timed(pool.map)
+    for model in setup.models:
+        model.destroy()
+    row.wake_seconds.append(mapping + timed(method.restore))
+    is_right = all(model.is_right() for model in setup.models)
+    row.bytes_match &= is_right
+    row.graph_matches &= torch.equal(graph(), output)
+    return is_right

@@ -1,0 +1,152 @@
+"""The ways to get weights through a sleep."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from fastreload.catalog import Catalog
+from fastreload.device import Device, Use
+from fastreload.restore.rehearsal import Rehearsal, rehearse
+from fastreload.restore.snapshot import Snapshot, Verbatim, replay, take
+from fastreload.restore.storages import Storages
+from fastreload.restore.store import Store
+from fastreload.restore.stream import Feed, stream
+
+from gpu.model import Model
+from gpu.peers import PEERS, Read
+from gpu.pool import Pool
+
+LEVEL_1, REPLAY = "level 1 (pinned backup)", "replay, verified"
+
+
+@dataclass
+class Setup:
+    pool: Pool
+    device: Device
+    #: The target and the drafter.
+    models: list[Model]
+    catalog: Catalog
+    shards: list[Path]
+    images: Path
+
+
+class Method(ABC):
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+
+    def save(self) -> None:  # noqa: B027 (most keep nothing)
+        """What it does before the memory is given back."""
+
+    @abstractmethod
+    def restore(self) -> None:
+        """What it does once the memory is there again."""
+
+
+class Backup(Method):
+    """Pins at its first sleep and keeps the memory, as torch does for vLLM."""
+
+    def __init__(self, setup: Setup, stack: ExitStack) -> None:
+        super().__init__(setup)
+        self._stack = stack
+        self._weights = [p.view(torch.uint8) for m in setup.models for p in m.parameters.values()]
+        self._copies: list[torch.Tensor] = []
+
+    def save(self) -> None:
+        if not self._copies:
+            pinned = [self.setup.pool.pinned(weight.nbytes) for weight in self._weights]
+            self._copies = list(map(self._stack.enter_context, pinned))
+        for copy, weight in zip(self._copies, self._weights, strict=True):
+            copy.copy_(weight, non_blocking=True)
+
+    def restore(self) -> None:
+        for copy, weight in zip(self._copies, self._weights, strict=True):
+            weight.copy_(copy, non_blocking=True)
+
+
+class Unavailable(Exception):
+    """A peer that cannot run here."""
+
+
+class Peer(Method):
+    """One pass over the files serves both models."""
+
+    def __init__(self, setup: Setup, read: Read) -> None:
+        super().__init__(setup)
+        self._read = read
+
+    def restore(self) -> None:
+        try:
+            self._load()
+        except ModuleNotFoundError as error:
+            raise Unavailable(f"absent: {error}") from error
+        except Exception as error:
+            raise Unavailable(f"failed: {error}") from error
+
+    def _load(self) -> None:
+        for name, tensor in self._read(list(map(str, self.setup.shards)), self.setup.pool.device):
+            for model in self.setup.models:
+                model.load(name, tensor)
+            if tensor.is_cuda:
+                # A copy on the device does not block, and the peer may now reuse its buffer.
+                torch.cuda.current_stream().synchronize()
+
+
+class Stream(Method):
+    def __init__(self, setup: Setup, use: Use) -> None:
+        super().__init__(setup)
+        self._use: Use = use
+        self._reads = [_rehearse(model, setup.catalog).reads for model in setup.models]
+        self._storages = [Storages(model.parameters.items()) for model in setup.models]
+
+    def restore(self) -> None:
+        feeds = [Feed(self.setup.catalog, reads, self._use) for reads in self._reads]
+        with stream(feeds, self.setup.device) as streams:
+            for model, pairs in zip(self.setup.models, streams, strict=True):
+                model.load_weights(pairs)
+        # An engine records these after every load.
+        for storages in self._storages:
+            self.setup.device.digests(storages.data)
+
+
+class Replay(Method):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._snapshots: dict[Model, Snapshot] = {}
+
+    def save(self) -> None:
+        device, catalog = self.setup.device, self.setup.catalog
+        store = Store(self.setup.images, device.limits.threads)
+        for model in self.setup.models:
+            if earlier := self._snapshots.get(model):
+                storages, verbatim = earlier.storages, earlier.verbatim
+            else:
+                storages, hints = (
+                    Storages(model.parameters.items()),
+                    _rehearse(model, catalog).hints,
+                )
+                verbatim = Verbatim(catalog, hints, model.parameters, storages, device)
+            digests = device.digests(storages.data)
+            self._snapshots[model] = take(storages, digests, verbatim, store, {}, earlier)
+
+    def restore(self) -> None:
+        problems, _ = replay(list(self._snapshots.values()), self.setup.device)
+        if any(problems):
+            raise RuntimeError(problems)
+
+
+def methods(setup: Setup, stack: ExitStack) -> Iterator[tuple[str, Method]]:
+    yield LEVEL_1, Backup(setup, stack)
+    for name, read in PEERS.items():
+        yield name, Peer(setup, read)
+    yield "stream, pinned host tensors", Stream(setup, "slice")
+    yield "stream, tensors on the device", Stream(setup, "copy")
+    yield REPLAY, Replay(setup)
+
+
+def _rehearse(model: Model, catalog: Catalog) -> Rehearsal:
+    parts = list(model.parts.values())
+    stand_in = Model(parts, lambda nbytes: torch.empty(nbytes, dtype=torch.uint8, device="meta"))
+    return rehearse(stand_in.load_weights, catalog, stand_in.parameters, ())
