@@ -1,13 +1,17 @@
 """An open checkpoint: where each tensor lies, and whether its files have changed."""
 
+import resource
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from fastreload import _core
+from fastreload.errors import CheckpointError
 from fastreload.files import Location
+from fastreload.index import MAX_SHARDS
 
 if _core.DEBUG_BUILD:
     warnings.warn("fastreload's core is a debug build, which is slow", stacklevel=2)
@@ -33,6 +37,7 @@ class Catalog:
     def __init__(self, locations: Sequence[Location]) -> None:
         self.locations = tuple(locations)
         self._listing = self._list()
+        _allow_open_files(len(self._listing[0]))
         self.core = _core.Catalog(*self._listing)
         self.files = self.core.files()
 
@@ -70,7 +75,23 @@ class Catalog:
             found, prefix, first = location.shards(), location.prefix, len(shards)
             owners |= {prefix + name: first + shard for name, shard in found.owners.items()}
             shards += [(path, prefix) for path in found.paths]
+        if len(shards) > MAX_SHARDS:
+            raise CheckpointError(
+                f"{self} is over the limit of {MAX_SHARDS:,} shards; save it in larger ones."
+            )
         return shards, owners
+
+
+def _allow_open_files(shards: int) -> None:
+    """Raises the soft limit, often 1,024, only if the shards would leave the process too few."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # If this fails, opening the shards says what to do.
+    with suppress(OSError, ValueError):
+        in_use = sum(1 for _ in Path("/proc/self/fd").iterdir())
+        # A shard has a second descriptor during direct reads.
+        wanted = min(in_use + 2 * shards + 256, hard)
+        if wanted > soft:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _stamp(path: Path) -> tuple[int, ...] | None:

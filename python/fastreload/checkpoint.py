@@ -7,6 +7,8 @@ import torch
 
 from fastreload import device as devices
 from fastreload.catalog import Catalog
+from fastreload.device.memory import layout
+from fastreload.errors import CheckpointError
 from fastreload.files import locate
 
 
@@ -41,8 +43,17 @@ class Checkpoint:
         `staging_bytes` of memory, unless one tensor needs more.
         """
         order = self._catalog.core.select(_prefixes(include) or [""], _prefixes(exclude))
+        self._check_dtypes(order)
         limits = devices.Limits(devices.checked_staging_bytes(staging_bytes))
         return self._stream(order, devices.choose(torch.device(device), limits))
+
+    def _check_dtypes(self, order: list[int]) -> None:
+        """Before the first tensor, so that the caller is not left with half a model."""
+        for entry in map(self._catalog.entries.__getitem__, order):
+            try:
+                layout(entry)
+            except CheckpointError as error:
+                raise CheckpointError(f"{self._catalog.path(entry)!r}: {error}") from None
 
     def _stream(
         self, order: list[int], device: devices.Device

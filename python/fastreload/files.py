@@ -1,29 +1,22 @@
 """Finds the shards of a checkpoint."""
 
-import json
+import glob
 import os
 import re
-from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from dataclasses import dataclass
+from pathlib import Path
 
 from fastreload.errors import CheckpointError, some
+from fastreload.index import Shards
+from fastreload.index import read as read_index
 
 INDEX = "model.safetensors.index.json"
-#: The same as a header's, and about twice the largest real index.
-MAX_INDEX_BYTES = 100_000_000
 
 _NUMBERED = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.safetensors)")
 _HUB_ID = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)?", re.ASCII)
 #: Files that lie beside a model's own shards without being part of them.
 _BYSTANDERS = ("adapter_model", "consolidated")
 _OTHER_FORMATS = (".bin", ".pt", ".pth", ".gguf")
-
-
-@dataclass
-class Shards:
-    paths: list[Path]
-    #: The index: which of `paths` each tensor comes from.
-    owners: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -41,7 +34,7 @@ class Location:
         try:
             if self.path.is_dir():
                 return self._in_folder()
-            return _from_index(self.path) if self.path.suffix == ".json" else Shards([self.path])
+            return read_index(self.path) if self.path.suffix == ".json" else Shards([self.path])
         except OSError as error:
             where = str(error.filename or self.path)
             raise CheckpointError(
@@ -52,8 +45,11 @@ class Location:
         for pattern in self.patterns:
             if matches := _visible(self.path, pattern):
                 return Shards(matches)
+        if self.patterns:
+            wanted = " or ".join(map(repr, self.patterns))
+            raise CheckpointError(f"{str(self.path)!r} holds no file like {wanted}; download it.")
         if os.path.lexists(self.path / self.index):
-            return _from_index(self.path / self.index)
+            return read_index(self.path / self.index)
         family = "consolidated" if self.index.startswith("consolidated") else ""
         paths = _visible(self.path, f"{family}*.safetensors")
         for bystander in _BYSTANDERS:
@@ -61,7 +57,7 @@ class Location:
         indexes = _visible(self.path, "*.safetensors.index.json")
         for index in indexes:
             if not paths or paths[0].name.startswith(index.name.split(".")[0]):
-                return _from_index(index)
+                return read_index(index)
         if not paths:
             others = [p.name for p in sorted(self.path.iterdir()) if p.suffix in _OTHER_FORMATS]
             advice = f", only {some(others)}; convert it" if others else "; check the path"
@@ -106,16 +102,23 @@ def _download(repo: str, revision: str | None, download_dir: str | None) -> Path
         folder = fetch([INDEX, "config.json"], revision)
         wanted = ["*.safetensors", "*.safetensors.index.json"]
         if (folder / INDEX).exists():
-            wanted = [str(path.relative_to(folder)) for path in _from_index(folder / INDEX).paths]
+            paths = read_index(folder / INDEX).paths
+            wanted = [glob.escape(str(path.relative_to(folder))) for path in paths]
         # A snapshot's folder is named after its commit, which the branch may leave meanwhile.
-        return fetch(wanted, folder.name)
+        folder = fetch(wanted, folder.name)
     except CheckpointError:
         raise
     except Exception as error:  # The client raises its HTTP library's errors as well as its own.
         cause = str(error).strip().partition("\n")[0]
         raise CheckpointError(
-            f"{repo!r} is not a local path, and the Hub did not give it ({cause}); check the name."
+            f"{repo!r} is not a local path, and the Hub did not give it ({cause!r}); "
+            "check the name."
         ) from error
+    if not (folder / INDEX).exists() and not any(folder.glob("*.safetensors*")):
+        raise CheckpointError(
+            f"{repo!r} has no safetensors file on the Hub; convert it, or choose another model."
+        )
+    return folder
 
 
 def _visible(folder: Path, pattern: str) -> list[Path]:
@@ -136,36 +139,3 @@ def _check_numbering(paths: list[Path]) -> None:
                     f"{str(paths[0].with_name(name))!r} is missing; download it, or remove "
                     "the rest of its set if that is left from an earlier save."
                 )
-
-
-def _from_index(index: Path) -> Shards:
-    def damaged(problem: str) -> CheckpointError:
-        return CheckpointError(f"{str(index)!r} {problem}; download or save it again.")
-
-    if index.stat().st_size > MAX_INDEX_BYTES:
-        raise damaged(f"is over the limit of {MAX_INDEX_BYTES:,} bytes for an index")
-    if not index.is_file():
-        raise damaged("is not a regular file")
-    try:
-        content = json.loads(index.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise damaged(f"is not valid JSON ({error})") from error
-    weight_map = content.get("weight_map") if isinstance(content, dict) else None
-    if not isinstance(weight_map, dict) or not weight_map:
-        raise damaged('has no "weight_map" of tensors')
-    if not all(isinstance(file, str) for file in weight_map.values()):
-        raise damaged('has a "weight_map" value that is not a file name')
-    try:
-        "".join([*weight_map, *weight_map.values()]).encode()
-    except UnicodeEncodeError as error:
-        raise damaged("has a name that is not valid Unicode") from error
-
-    # Judged as text, not resolved: the Hub cache's links do lead outside the folder.
-    paths = {file: PurePosixPath(file) for file in set(weight_map.values())}
-    for file, path in paths.items():
-        if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in file:
-            raise damaged(f"names {file!r}, which is not a file inside its folder")
-    numbers = {path: number for number, path in enumerate(sorted(set(paths.values())))}
-    shard_of = {file: numbers[path] for file, path in paths.items()}
-    owners = {name: shard_of[file] for name, file in weight_map.items()}
-    return Shards([index.parent / path for path in numbers], owners)

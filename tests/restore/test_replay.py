@@ -129,7 +129,8 @@ def test_weights_made_in_inference_mode_are_replayed_outside_it(tmp_path, device
     with torch.inference_mode():
         tensors = {"a": noise(1000)}
         taken, before = snapshot(tensors, device, tmp_path), held(tensors)
-        destroy(tensors)
+    # Through torch, as a GPU's copies are.
+    taken.storages.data[0].fill_(0xFF)
     assert replay([taken], device)[0] == [None]
     assert held(tensors) == before
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -12,6 +13,9 @@ from fastreload.cli.output import printable, size
 from fastreload.errors import CheckpointError
 from fastreload.files import locate
 from fastreload.split import is_draft_name
+
+#: A configuration that lists how each layer is quantized reaches tens of megabytes.
+_MAX_CONFIG_BYTES = 100_000_000
 
 
 def add_to(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
@@ -35,8 +39,9 @@ def _run(args: argparse.Namespace) -> None:
     for title in ("shards", "dtypes", "models"):
         print(f"\n{title}")
         names = [printable(name) for name in found[title]]
+        width = max(map(len, names), default=0)
         for name, totals in zip(names, found[title].values(), strict=True):
-            print(f"  {name:{max(map(len, names))}}  {_amount(totals)}")
+            print(f"  {name:{width}}  {_amount(totals)}")
     for warning in found["warnings"]:
         print(f"\nwarning: {printable(warning)}")
 
@@ -54,7 +59,7 @@ def _describe(catalog: Catalog) -> dict[str, Any]:
         warnings += [f"{name!r} is not part of this checkpoint." for name in sorted(others)]
     try:
         layers = _target_layers(folder / "config.json")
-    except (OSError, ValueError, AttributeError, RecursionError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         layers = None
         warnings.append(f"config.json cannot be read ({error}), so the split may miss a drafter.")
 
@@ -74,11 +79,20 @@ def _describe(catalog: Catalog) -> dict[str, Any]:
 
 
 def _target_layers(path: Path) -> int | None:
-    if not path.is_file():
+    if not os.path.lexists(path):
         return None
-    config = json.loads(path.read_bytes())
-    layers = (config.get("text_config") or config).get("num_hidden_layers")
-    return layers if isinstance(layers, int) else None
+    if not path.is_file():
+        raise ValueError("it is not a regular file")
+    if path.stat().st_size > _MAX_CONFIG_BYTES:
+        raise ValueError(f"it is over the limit of {_MAX_CONFIG_BYTES:,} bytes")
+    match json.loads(path.read_bytes()):
+        case {"text_config": {"num_hidden_layers": layers}} | {"num_hidden_layers": layers}:
+            if type(layers) is not int:
+                raise ValueError("num_hidden_layers is not a whole number")
+            return layers
+        case dict():
+            return None
+    raise ValueError("it is not a JSON object")
 
 
 def _totals(entries: list[Entry]) -> dict[str, int]:

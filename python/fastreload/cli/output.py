@@ -1,9 +1,13 @@
 """Text for a terminal."""
 
+import sys
+
 
 def printable(text: str) -> str:
-    """Escapes what a terminal would act on, since names come from other people's files."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    """Escapes what a terminal would act on or cannot show: names come from others' files."""
+    text = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def size(nbytes: int) -> str:

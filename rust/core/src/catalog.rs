@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use safetensors::Dtype;
 
-use crate::header::Header;
+use crate::error::quoted;
+use crate::header::{Budget, Header};
 use crate::parallel::{self, Poll};
 use crate::{Error, File, Result};
 
@@ -42,9 +43,10 @@ impl Catalog {
         owners: &HashMap<String, usize>,
         poll: Poll,
     ) -> Result<Self> {
+        let budget = Budget::default();
         // Errors are kept as values so that the first shard's is the one reported.
         let opened = parallel::map(shards, OPENERS, poll, |(path, _), (): &mut ()| {
-            Ok(File::open(path).and_then(|file| Ok((Header::read(&file)?, file))))
+            Ok(File::open(path).and_then(|file| Ok((Header::read(&file, &budget)?, file))))
         })?;
         let mut catalog = Self { files: vec![], metadata: vec![], tensors: vec![] };
         for (number, (opened, (_, prefix))) in opened.into_iter().zip(shards).enumerate() {
@@ -73,11 +75,11 @@ impl Catalog {
 
     fn check_names(&self, owners: &HashMap<String, usize>) -> Result<()> {
         if let Some([first, second]) = self.tensors.windows(2).find(|t| t[0].name == t[1].name) {
-            let (name, other) = (&first.name, &self.files[second.file].path);
+            let (name, other) = (quoted(&first.name), &self.files[second.file].path);
             return Err(Error::file(
                 &self.files[first.file].path,
                 format!(
-                    "and {other:?} both hold tensor {name:?}, and no index says which counts; \
+                    "and {other:?} both hold tensor {name}, and no index says which counts; \
                      remove the stale file"
                 ),
             ));
@@ -87,8 +89,9 @@ impl Catalog {
             return Ok(());
         };
         let file = self.files.get(owner).ok_or(Error::Argument(format!("no shard {owner}")))?;
+        let name = quoted(name);
         let problem =
-            format!("lacks tensor {name:?}, which the index puts there; download both again");
+            format!("lacks tensor {name}, which the index puts there; download both again");
         Err(Error::file(&file.path, problem))
     }
 

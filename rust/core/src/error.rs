@@ -1,7 +1,7 @@
 //! The one error type.
 
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{fmt, io};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -20,6 +20,22 @@ pub enum Error {
     Interrupted,
     #[error("internal error in fastreload: {0}")]
     Internal(String),
+}
+
+/// A name from a file as a message shows it: quoted, escaped, and cut if it is absurdly long.
+pub(crate) fn quoted(name: &str) -> impl fmt::Display {
+    Quoted(name)
+}
+
+struct Quoted<'a>(&'a str);
+
+impl fmt::Display for Quoted<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self.0.char_indices().nth(300) {
+            Some((cut, _)) => write!(formatter, "{:?}...", &self.0[..cut]),
+            None => write!(formatter, "{:?}", self.0),
+        }
+    }
 }
 
 impl Error {

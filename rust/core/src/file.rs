@@ -48,6 +48,10 @@ impl File {
                 Error::file(path, "is a link to a missing file; download it again")
             }
             ErrorKind::NotFound => Error::file(path, "is missing; restore or download it"),
+            _ if error.raw_os_error() == Some(libc::EMFILE) => Error::file(
+                path,
+                "cannot be opened: this process may open no more files; raise `ulimit -n`",
+            ),
             _ => Error::read(path, error),
         })?;
         let meta = handle.metadata().map_err(|error| Error::read(path, error))?;

@@ -13,22 +13,27 @@ use crate::{Error, Result};
 
 const HUGE_PAGE: usize = 2 << 20;
 
-/// Anonymous memory that starts on a huge page and is committed as it is touched.
-pub(crate) struct Pages(MmapRaw);
+/// Anonymous memory that is committed as it is touched, on huge pages if it can fill one.
+pub(crate) struct Pages {
+    map: MmapRaw,
+    alignment: usize,
+}
 
 impl Pages {
     pub fn new(bytes: usize) -> Result<Self> {
-        let map = MmapMut::map_anon(bytes.saturating_add(HUGE_PAGE));
+        // A small block on a huge page of its own would cost all of that page.
+        let alignment = if bytes >= HUGE_PAGE { HUGE_PAGE } else { 1 };
+        let map = MmapMut::map_anon(bytes.saturating_add(alignment - 1));
         let map = MmapRaw::from(map.map_err(|source| Error::Memory { bytes, source })?);
         if bytes >= HUGE_PAGE {
             // Only a hint: a kernel without huge pages refuses it.
             drop(map.advise(Advice::HugePage));
         }
-        Ok(Self(map))
+        Ok(Self { map, alignment })
     }
 
     pub fn address(&self) -> usize {
-        (self.0.as_ptr() as usize).next_multiple_of(HUGE_PAGE)
+        (self.map.as_ptr() as usize).next_multiple_of(self.alignment)
     }
 }
 

@@ -10,7 +10,7 @@ use crossbeam_channel::{Receiver, Sender, unbounded};
 use crate::batch::Extent;
 use crate::parallel::{self, Poll};
 use crate::read::{Scratch, requests};
-use crate::{Batch, Block, Reader, Result, Staging};
+use crate::{Batch, Block, Error, Reader, Result, Staging};
 
 struct Job {
     extent: Extent,
@@ -45,6 +45,7 @@ pub struct Stream {
     started: VecDeque<Started>,
     queue: Option<(Sender<Job>, Receiver<Job>)>,
     threads: Vec<JoinHandle<()>>,
+    has_failed: bool,
 }
 
 impl Stream {
@@ -65,6 +66,7 @@ impl Stream {
             started: VecDeque::new(),
             queue: Some((sender, jobs.clone())),
             threads: vec![],
+            has_failed: false,
         };
         for _ in 0..stream.reader.threads(all_cached) {
             let (reader, jobs) = (stream.reader.clone(), jobs.clone());
@@ -76,7 +78,16 @@ impl Stream {
     }
 
     /// The next batch and its bytes. It never waits for the consumer to release a block.
+    ///
+    /// After one error every call fails, since carrying on would skip the batch that was lost.
     pub fn next(&mut self, poll: Poll) -> Result<Option<(Batch, Arc<Block>)>> {
+        if self.has_failed {
+            return Err(Error::Argument("the stream has already failed".into()));
+        }
+        self.take(poll).inspect_err(|_| self.has_failed = true)
+    }
+
+    fn take(&mut self, poll: Poll) -> Result<Option<(Batch, Arc<Block>)>> {
         if self.is_starved() {
             self.overflow()?;
         }
