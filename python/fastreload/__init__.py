@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from fastreload.checkpoint import Checkpoint
     from fastreload.engine.client import wake, wake_async
     from fastreload.engine.extension import WorkerExtension
+    from fastreload.engine.sender import update, update_async
 
 __all__ = [
     "Checkpoint",
@@ -16,6 +17,8 @@ __all__ = [
     "Error",
     "WakeError",
     "WorkerExtension",
+    "update",
+    "update_async",
     "wake",
     "wake_async",
 ]
@@ -24,6 +27,8 @@ __all__ = [
 _HOMES = {
     "Checkpoint": "checkpoint",
     "WorkerExtension": "engine.extension",
+    "update": "engine.sender",
+    "update_async": "engine.sender",
     "wake": "engine.client",
     "wake_async": "engine.client",
 }

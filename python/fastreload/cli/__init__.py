@@ -5,7 +5,7 @@ import signal
 import sys
 from importlib.metadata import version
 
-from fastreload.cli import bench, cache, inspect
+from fastreload.cli import bench, cache, inspect, remote
 from fastreload.cli.output import printable
 from fastreload.errors import Error
 
@@ -16,7 +16,7 @@ def main(argv: list[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=version("fastreload"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (bench, inspect, cache):
+    for module in (bench, inspect, remote, cache):
         module.add_to(commands.add_parser)
     argv = sys.argv[1:] if argv is None else argv
     ours, engine_flags = bench.split(argv[1:]) if argv[:1] == ["bench"] else (argv[1:], [])

@@ -25,21 +25,29 @@ async def wake_async(llm: Any) -> Report:
 
 def wake_steps(llm: Any) -> Steps:
     first = yield from call(llm, "_fastreload_restore")
-    try:
-        if "weights" in first["sleeping_tags"]:
-            yield lambda: llm.wake_up(["weights"])
-        status = yield from call(llm, "fastreload_status")
-        if not any(rank["refusal"] for rank in status["ranks"]):
-            yield llm.wake_up
-    except WakeError:
-        raise
-    except Exception as error:
-        raise WakeError(str(error)) from error
+    if "weights" in first["sleeping_tags"]:
+        yield from _waking(lambda: llm.wake_up(["weights"]))
+    status = yield from call(llm, "fastreload_status")
     # After level 1, or on an engine that was awake, the last report is of some earlier wake.
     report = merged([r["last"] if first["restores"] else _idle(r) for r in status["ranks"]])
     if refusal := next(filter(None, (rank["refusal"] for rank in status["ranks"])), None):
         raise WakeError(refusal, report | {"ok": False, "error": refusal})
+    yield from resume(llm)
     return report
+
+
+def resume(llm: Any) -> Steps:
+    return _waking(llm.wake_up)
+
+
+def _waking(wake_up: Callable[[], Any]) -> Steps:
+    try:
+        yield wake_up
+    except WakeError:
+        raise
+    except Exception as error:
+        raise WakeError(str(error)) from error
+    return {}
 
 
 def call(llm: Any, method: str, **kwargs: Any) -> Steps:

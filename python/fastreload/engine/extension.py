@@ -34,7 +34,7 @@ class WorkerExtension:
         from fastreload.engine import reload
 
         weights = self._fastreload
-        with suppress(Error), weights.reports.recording() as outcome:
+        with suppress(Error), weights.reports.recording("reload") as outcome:
             outcome.add(reload.from_disk(weights, models, path, draft_path, route))
         return dict(weights.reports.last or {})
 
@@ -63,6 +63,11 @@ class WorkerExtension:
         except Error as error:
             return weights.reports.make(str(error))
         return weights.reports.make(sleeping_tags=sorted(weights.sleeping_tags), restores=restores)
+
+    def _fastreload_update(self, step: str, **arguments: Any) -> dict[str, Any]:
+        from fastreload.engine import update
+
+        return update.step(self._fastreload, step, **arguments)
 
     def _fastreload_refusal(self) -> str | None:
         return self._fastreload.refusal()

@@ -12,7 +12,15 @@ from fastreload.engine.options import LOAD_FORMAT
 from fastreload.errors import WakeError
 
 #: Calls that can leave a serving engine with half its weights.
-_WRITERS = ("fastreload_reload", "reload_weights")
+_WRITERS = (
+    "fastreload_reload",
+    "_fastreload_update",
+    "reload_weights",
+    "start_weight_update",
+    "start_draft_weight_update",
+    "update_weights",
+    "finish_weight_update",
+)
 
 
 def install() -> None:

@@ -32,7 +32,7 @@ def install() -> None:
 
 def _attach(worker: Any) -> None:
     # Imported late, since they import much of vLLM.
-    from fastreload.engine import reload
+    from fastreload.engine import foreign, reload
     from fastreload.engine.ranks import Agreed
     from fastreload.engine.state import Weights
 
@@ -72,13 +72,31 @@ def _attach(worker: Any) -> None:
             worker._fastreload, weights_iterator, weights_path, is_checkpoint_format, stock
         )
 
+    def start_weight_update(stock: Callable[[], None]) -> None:
+        foreign.start_transfer(worker._fastreload, "target", stock)
+
+    def start_draft_weight_update(stock: Callable[[], None]) -> None:
+        foreign.start_transfer(worker._fastreload, "draft", stock)
+
+    def update_weights(stock: Callable[[Any], None], update_info: Any) -> None:
+        foreign.go_on(worker._fastreload, lambda: stock(update_info))
+
+    def finish_weight_update(stock: Callable[[], None]) -> None:
+        foreign.go_on(worker._fastreload, stock)
+
     def execute_model(stock: Callable[..., Any], scheduler_output: Any) -> Any:
         # The last guard, for a scheduler that was resumed behind the back of every other.
         if scheduler_output.total_num_scheduled_tokens and (why := worker._fastreload.refusal()):
             raise WakeError(why)
         return stock(scheduler_output)
 
-    for ours in (load_model, sleep, wake_up, reload_weights, execute_model):
+    transfer = (
+        start_weight_update,
+        start_draft_weight_update,
+        update_weights,
+        finish_weight_update,
+    )
+    for ours in (load_model, sleep, wake_up, reload_weights, *transfer, execute_model):
         wrap(ours)
     # With the load format alone, the worker has not inherited these.
     for name, method in vars(WorkerExtension).items():

@@ -1,95 +1,80 @@
-"""Makes a processed model ready for its own `load_weights` again, and finishes it afterwards."""
+"""Sorts a processed model's layers by how they can take a checkpoint's tensors again."""
 
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch.nn import Module
-from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.quantization.kv_cache import KVCacheScaleParameter
-from vllm.model_executor.model_loader.reload import layerwise, lifecycle
+from vllm.model_executor.model_loader.reload import layerwise
 from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
-from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
 
 from fastreload.restore.storages import address
 
 #: What a weight loader reads off a parameter to place a shard. Processing may change them.
 _SHARDING = ("input_dim", "output_dim", "packed_dim", "packed_factor", "pack_factor")
-_KV_SCALE_PLACEHOLDER = -1.0
-
-
-class _Selection(Module):
-    """Shows vLLM's layerwise reload only some layers of a model."""
-
-    def __init__(self, layers: list[Module]) -> None:
-        super().__init__()
-        self.layers = layers
-
-    def modules(self, remove_duplicate: bool = True) -> Iterator[Module]:
-        return iter(self.layers)
 
 
 class Layers:
     def __init__(self, model: Module, borrowed: Collection[int]) -> None:
         """`borrowed` has the addresses of another model's storages, which are never written."""
         self.model = model
-        self._named = list(model.named_modules())
+        self._all = list(model.modules())
         #: Their weights go to sinks.
-        self._shared = [
+        self.shared = {
             layer
-            for _, layer in self._named
-            if any(address(p) in borrowed for p in _parameters(layer).values() if p.numel())
+            for layer in self._all
+            if any(address(p) in borrowed for p in parameters(layer).values() if p.numel())
             or _is_freed(layer)
-        ]
-        self._own = [layer for _, layer in self._named if layer not in self._shared]
-        self._repacked = [layer for layer in self._own if not _takes_checkpoint_bytes(layer)]
+        }
+        self.own = [layer for layer in self._all if layer not in self.shared]
+        self.repacked = {layer for layer in self.own if not _takes_checkpoint_bytes(layer)}
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether every layer loads in place."""
-        return not self._repacked
+        #: Where each parameter is, by its first name. A tied one is in several places.
+        self._places: dict[str, list[tuple[Module, str]]] = defaultdict(list)
+        first_names: dict[int, str] = {}
+        for prefix, layer in model.named_modules():
+            found = {} if layer in self.shared else _as_created(layer) | parameters(layer)
+            for name, tensor in found.items():
+                first = first_names.setdefault(id(tensor), f"{prefix}.{name}".lstrip("."))
+                self._places[first].append((layer, name))
+        #: The live parameters that take a checkpoint's bytes as they are.
+        self.in_place = {
+            first: parameters(places[0][0])[places[0][1]]
+            for first, places in self._places.items()
+            if places[0][0] not in self.repacked
+        }
 
     def repacked_addresses(self) -> set[int]:
-        return {address(p) for layer in self._repacked for p in _parameters(layer).values()}
+        return {address(p) for layer in self.repacked for p in parameters(layer).values()}
+
+    def owning(self, names: Iterable[str]) -> list[Module]:
+        return [layer for name in names for layer, _ in self._places[name]]
+
+    def partly(self, written: Collection[str], unwritten: Collection[str]) -> list[list[str]]:
+        """For each layer with parameters of both kinds, their names. One may be of both."""
+        layers: dict[Module, list[str]] = defaultdict(list)
+        touched = set(self.owning(written)).intersection(self.owning(unwritten))
+        for name in dict.fromkeys((*unwritten, *written)):
+            if (layer := self._places[name][0][0]) in touched:
+                layers[layer].append(name)
+        return list(layers.values())
+
+    def takes_parts(self, name: str) -> bool:
+        """Whether a load of only part of this parameter's layer can leave the rest."""
+        layer = self._places[name][0][0]
+        return name in self.in_place and not any(map(is_optional, parameters(layer).values()))
 
     @contextmanager
     def stood_in(self) -> Iterator[dict[str, torch.Tensor]]:
         """Every parameter is a meta tensor in its checkpoint's layout. Gives the model's own."""
-        own = set(self._own)
-        with _stand_ins([layer for _, layer in self._named]):
-            found: dict[int, tuple[str, torch.Tensor]] = {}
-            for prefix, layer in self._named:
-                for name, tensor in _parameters(layer).items() if layer in own else ():
-                    found.setdefault(id(tensor), (f"{prefix}.{name}".lstrip("."), tensor))
-            yield dict(found.values())
-
-    @contextmanager
-    def loading(self, model_config: Any, device: torch.device, in_place: bool) -> Iterator[None]:
-        """Call `load_weights` inside. No tensor has moved afterwards, even after an error.
-
-        A layer takes the bytes straight into its live tensors if processing left those as the
-        checkpoint has them. Others go through vLLM's layerwise reload, as all do without
-        `in_place`.
-        """
-        staged = _Selection(self._repacked if in_place else self._own)
-        direct = set(self._own).difference(staged.layers)
-        with torch.no_grad(), _pinned(self._own):
-            for layer in self._own:
-                for parameter in _parameters(layer).values():
-                    if is_optional(parameter):
-                        parameter.fill_(_KV_SCALE_PLACEHOLDER)
-            try:
-                with _stand_ins(self._shared):
-                    lifecycle.start_reload(staged)
-                    yield
-                lifecycle.finish_reload(staged, model_config, device)
-            except BaseException:
-                abandon_layerwise(staged, model_config, device)
-                raise
-            for layer in filter(direct.__contains__, self._own):
-                _process(layer)
-            finalize_model_weights(self.model, device)
+        with stand_ins(self._all):
+            found = {
+                first: parameters(at[0][0]).get(at[0][1]) for first, at in self._places.items()
+            }
+            yield {name: tensor for name, tensor in found.items() if tensor is not None}
 
 
 def is_optional(parameter: torch.Tensor) -> bool:
@@ -97,17 +82,7 @@ def is_optional(parameter: torch.Tensor) -> bool:
     return isinstance(parameter, KVCacheScaleParameter)
 
 
-def abandon_layerwise(model: Module, model_config: Any, device: torch.device) -> None:
-    """Takes layers off the meta device. A retry would otherwise count on from where they were."""
-    layers = list(model.modules())
-    for layer in layers:
-        info = layerwise.get_layerwise_info(layer)
-        info.loaded_weights.clear()
-        info.load_numel = 0
-    lifecycle.finish_reload(_Selection(layers), model_config, device)
-
-
-def _parameters(layer: Module) -> dict[str, torch.Tensor]:
+def parameters(layer: Module) -> dict[str, torch.Tensor]:
     return {name: p for name, p in layer._parameters.items() if p is not None}
 
 
@@ -119,7 +94,7 @@ def _as_created(layer: Module) -> dict[str, torch.Tensor]:
 
 def _is_freed(layer: Module) -> bool:
     """vLLM empties the parameters of a drafter's layers that it will never run."""
-    live = _parameters(layer).values()
+    live = parameters(layer).values()
     return bool(live) and not any(p.numel() for p in live)
 
 
@@ -133,25 +108,16 @@ def _takes_checkpoint_bytes(layer: Module) -> bool:
 
     if getattr(getattr(layer, "quant_method", None), "uses_meta_device", False):
         return False
-    live, created = _parameters(layer), _as_created(layer)
+    live, created = parameters(layer), _as_created(layer)
     return all(name in live and layout(live[name]) == layout(was) for name, was in created.items())
 
 
-def _process(layer: Module) -> None:
-    method = getattr(layer, "quant_method", None)
-    if isinstance(method, QuantizeMethodBase):
-        vars(layer).pop("_already_called_process_weights_after_loading", None)
-        method.process_weights_after_loading(layer)
-        if hasattr(layer, "update_param_tp_status"):
-            layer.update_param_tp_status()  # type: ignore[operator]
-
-
 @contextmanager
-def _stand_ins(layers: list[Module]) -> Iterator[None]:
+def stand_ins(layers: Iterable[Module]) -> Iterator[None]:
     tied: dict[int, Any] = {}
     with ExitStack() as stack:
         for layer in layers:
-            before, live = dict(vars(layer)), _parameters(layer)
+            before, live = dict(vars(layer)), parameters(layer)
             stack.callback(vars(layer).update, before)
             stack.callback(vars(layer).clear)
             layer._parameters = dict(layer._parameters)
@@ -171,28 +137,3 @@ def _meta_copy(tensor: torch.Tensor, layer: Module) -> torch.Tensor:
         copy.weight_loader = layerwise._get_original_loader(copy)
     restore_layer_refs(copy, layer)
     return copy
-
-
-@contextmanager
-def _pinned(layers: list[Module]) -> Iterator[None]:
-    """Whatever replaces a tensor inside is copied into the old one, which CUDA graphs hold."""
-    pins = [
-        (layer, table, name, tensor, tensor.data)
-        for layer in layers
-        for table in ("_parameters", "_buffers")
-        for name, tensor in getattr(layer, table).items()
-        if tensor is not None
-    ]
-    try:
-        yield
-        for layer, table, name, _, data in pins:
-            now = getattr(layer, table).get(name)
-            if now is not None and (now.data_ptr(), now.stride()) != (
-                data.data_ptr(),
-                data.stride(),
-            ):
-                data.copy_(now)
-    finally:
-        for layer, table, name, tensor, data in pins:
-            tensor.data = data
-            getattr(layer, table)[name] = tensor

@@ -12,10 +12,12 @@ from vllm.model_executor.layers.quantization.online import lm_head
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from fastreload.device import Device
-from fastreload.engine.layers import Layers, abandon_layerwise
+from fastreload.engine.layers import Layers
+from fastreload.engine.loading import Loading
 from fastreload.engine.origin import Origin
 from fastreload.engine.survey import Survey
 from fastreload.errors import some
+from fastreload.restore.effects import Pair, View
 from fastreload.restore.marks import Marks
 from fastreload.restore.snapshot import Snapshot
 from fastreload.restore.storages import Storages
@@ -39,6 +41,8 @@ class Model:
         self.state = State.VALID
         #: Why the last attempt to make them valid failed.
         self.error: str | None = None
+        #: After a failed update: the regions of each parameter that it wrote. The rest are good.
+        self.owed: dict[str, set[View]] | None = None
         self.storages = self._find_storages()
         #: As last recorded: at start-up, by a load, or before a sleep.
         self.digests = device.digests(self.storages.data)
@@ -58,8 +62,8 @@ class Model:
         return self._surveyed()[1]
 
     @property
-    def is_plain(self) -> bool:
-        return self._surveyed()[0].is_plain
+    def layers(self) -> Layers:
+        return self._surveyed()[0]
 
     @property
     def is_marked(self) -> bool:
@@ -78,7 +82,7 @@ class Model:
             self.storages, self._survey, self._marks = found, None, None
 
     def become(self, state: State, error: str | None = None) -> None:
-        self.state, self.error, self._marks = state, error, None
+        self.state, self.error, self._marks, self.owed = state, error, None, None
 
     def mark(self, written: Collection[int] = ()) -> None:
         """Lets `settle` see a trainer's writes to weights that are not valid.
@@ -134,15 +138,22 @@ class Model:
             f'fastreload_reload(models="{self.role}"), and then wake again.'
         )
 
-    def load(self, pairs: Iterable[tuple[str, torch.Tensor]], in_place: bool) -> None:
-        layers, survey = self._surveyed()
-        survey.reset()
-        with self._context(), layers.loading(self.origin.config, self._worker.device, in_place):
-            self.module.load_weights(pairs)  # type: ignore[operator]
+    def load(self, pairs: Iterable[Pair], in_place: bool) -> None:
+        """A whole set of weights."""
+        self.survey.reset()
+        loading = self.loading(in_place)
+        try:
+            loading.open(self.layers.own)
+            loading.feed(pairs)
+            loading.finish()
+        except BaseException:
+            loading.abandon()
+            raise
 
-    def abandon_load(self) -> None:
-        with self._context():
-            abandon_layerwise(self.module, self.origin.config, self._worker.device)
+    def loading(self, in_place: bool = True) -> Loading:
+        return Loading(
+            self.layers, self._context, self.origin.config, self._worker.device, in_place
+        )
 
     def _find_storages(self) -> Storages:
         borrowed = self._target.storages.numbers if self._target else ()
@@ -158,7 +169,7 @@ class Model:
     @contextmanager
     def _context(self) -> Iterator[None]:
         """What vLLM sets up around this model's `load_weights`."""
-        with ExitStack() as stack:
+        with torch.no_grad(), ExitStack() as stack:
             stack.enter_context(set_current_vllm_config(self._worker.vllm_config))
             stack.enter_context(set_default_torch_dtype(self.origin.config.dtype))
             if self._target:

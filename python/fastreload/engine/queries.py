@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import asdict
 
 from fastreload.engine.model import State
 from fastreload.engine.ranks import Agreed
@@ -14,10 +15,13 @@ def status(weights: Weights) -> Report:
     refusal = weights.refusal()
     report = weights.reports.make(
         asleep=bool(weights.sleeping_tags),
+        mapped=weights.is_mapped,
+        level=weights.level if weights.sleeping_tags else None,
         valid=all(model.state is State.VALID for model in weights.models),
         refusal=refusal,
         prefetching=not all(prefetch.is_done() for prefetch in weights.reports.prefetches),
         last=weights.reports.last,
+        totals={name: asdict(totals) for name, totals in weights.reports.totals.items()},
     )
     for model in weights.models:
         image = model.snapshot and model.snapshot.image
@@ -36,6 +40,7 @@ def verify(weights: Weights) -> Report:
 
     def compare() -> None:
         weights.check_mapped()
+        weights.check_idle()
         for model in weights.models:
             live, prefix = model.live_digests(), "draft." if model.role == "draft" else ""
             storages = model.storages

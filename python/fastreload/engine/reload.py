@@ -6,11 +6,11 @@ from collections.abc import Callable
 import torch
 from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
 
-from fastreload.engine import stream
-from fastreload.engine.model import Model, State
+from fastreload.engine import foreign, stream
+from fastreload.engine.model import State
 from fastreload.engine.report import Outcome
 from fastreload.engine.state import Weights
-from fastreload.errors import WakeError, sentence
+from fastreload.errors import WakeError
 
 
 def from_disk(
@@ -43,25 +43,12 @@ def as_vllm_does(
     """Also covers the drafter. vLLM itself still loads tensors, and files that we cannot read."""
     target, ranks, models = weights.models[0], weights.ranks, "all"
     if pairs is not None or not is_checkpoint_format or not target.origin.locations:
-        ranks.together(weights.check_mapped)
-        ranks.together(lambda: _stock(target, lambda: stock(pairs, path, is_checkpoint_format)))
+        foreign.reload(weights, lambda: stock(pairs, path, is_checkpoint_format))
         if not ranks.union([model.role for model in weights.models[1:] if model.refusal()]):
             return
         models, path = "draft", path if weights.is_mtp and pairs is None else None
-    with weights.reports.recording() as outcome:
+    with weights.reports.recording("reload") as outcome:
         outcome.add(from_disk(weights, models, path, None, "auto"))
-
-
-def _stock(target: Model, stock_reload: Callable[[], None]) -> None:
-    try:
-        stock_reload()
-    except Exception as error:
-        target.abandon_load()
-        target.become(State.FAILED, sentence(error))
-        target.mark()
-        raise
-    if not target.refusal():
-        target.digests = target.live_digests()
 
 
 def _paths(
@@ -86,6 +73,7 @@ def _paths(
 
 def _jobs(weights: Weights, paths: dict[str, str | None]) -> list[stream.Job]:
     weights.check_mapped()
+    weights.check_idle()
     for module in weights.models[0].module.modules():
         if isinstance(module, WeightReloadValidator):
             module.validate_weight_reload()

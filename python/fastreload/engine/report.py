@@ -37,12 +37,27 @@ class Outcome:
             self.cold += other.cold
 
 
+@dataclass
+class Totals:
+    """One kind of operation, since start-up."""
+
+    #: For each route or sleep level: a count, the seconds and the bytes.
+    done: dict[str, dict[str, float]] = field(default_factory=dict)
+    failures: int = 0
+
+    def add(self, kind: object, seconds: float, nbytes: int = 0) -> None:
+        sums = self.done.setdefault(str(kind), {"count": 0, "seconds": 0.0, "bytes": 0})
+        for key, amount in (("count", 1), ("seconds", seconds), ("bytes", nbytes)):
+            sums[key] += amount
+
+
 class Reports:
     def __init__(self, rank: int, models: list["Model"], local_ranks: int) -> None:
         self._rank, self._models, self._local_ranks = rank, models, local_ranks
         self.last: Report | None = None
         #: The route by which the weights last arrived.
         self.last_route: str | None = None
+        self.totals = {name: Totals() for name in ("sleep", "wake", "reload", "update")}
         #: Reads that are filling the page cache. Dropping one stops it.
         self.prefetches: list[_core.Prefetch] = []
 
@@ -51,10 +66,10 @@ class Reports:
         return {"ok": not error, "error": error, "rank": self._rank, "models": models, **fields}
 
     @contextmanager
-    def recording(self) -> Iterator[Outcome]:
+    def recording(self, operation: str, start: float | None = None) -> Iterator[Outcome]:
         """Times the block, and makes `last` of the outcome that it fills in, or of its error."""
         self.prefetches = []
-        outcome, error, start = Outcome(), None, time.perf_counter()
+        outcome, error, start = Outcome(), None, start or time.perf_counter()
         try:
             yield outcome
         except Exception as raised:
@@ -69,12 +84,14 @@ class Reports:
                 bytes_read=outcome.bytes_read,
             )
             if error:
-                logger.error("fastreload failed: %s", error)
+                self.totals[operation].failures += 1
+                logger.error("fastreload's %s failed: %s", operation, error)
         self.last_route = outcome.route
+        self.totals[operation].add(outcome.route, self.last["seconds"], outcome.bytes_read)
         logger.info(
-            "fastreload: %(route)s read %(bytes_read)d bytes in %(seconds).3f s, verified: "
-            "%(verified)s.",
-            self.last,
+            "fastreload %(operation)s: %(route)s of %(bytes_read)d bytes in %(seconds).3f s, "
+            "verified: %(verified)s.",
+            self.last | {"operation": operation},
         )
         # Direct reads leave the cache cold, and the next wake should be warm if it can be.
         if (

@@ -1,8 +1,9 @@
 """The worker's state machine: what a sleep and a wake do to each model's weights."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.model_executor.model_loader.utils import get_draft_load_config
 
@@ -15,8 +16,12 @@ from fastreload.engine.ranks import Agreed, Ranks
 from fastreload.engine.report import Outcome, Reports
 from fastreload.errors import WakeError
 
+if TYPE_CHECKING:
+    from fastreload.engine.update import Update
+
 _TAGS = frozenset({"weights", "kv_cache"})
 _REPLAYED = {"all": ("target", "draft"), "draft": ("draft",)}
+_BUSY = "An update is being written; finish it first."
 UNMAPPED = 'The weights are asleep; call wake_up(tags=["weights"]) first.'
 
 
@@ -49,13 +54,26 @@ class Weights:
         self.replays = is_format
         #: The tags that the executor takes to be asleep. It changes them only on success.
         self.sleeping_tags: set[str] = set()
+        #: Of the last sleep.
+        self.level: int | None = None
         self.is_mapped = True
         self._restore_all = False
+        self.update: Update | None = None
+        #: The roles that the update needs no old weights for.
+        self.skipped: Collection[str] = ()
 
     def sleep(self, level: int, stock_sleep: Callable[[int], None]) -> None:
-        if level == 2 and self.is_mapped:
-            self.ranks.together(self._record)
-        stock_sleep(level)
+        totals, start = self.reports.totals["sleep"], time.perf_counter()
+        try:
+            self.ranks.together(self.check_idle)
+            if level == 2 and self.is_mapped:
+                self.ranks.together(self._record)
+            stock_sleep(level)
+        except Exception:
+            totals.failures += 1
+            raise
+        totals.add(level, time.perf_counter() - start)
+        self.level = level
         self.sleeping_tags, self.is_mapped, self._restore_all = set(_TAGS), False, False
         for model in self.models if level == 2 else ():
             if model.state is State.FAILED:
@@ -92,11 +110,12 @@ class Weights:
             stock_wake_up(tags and [tag for tag in tags if tag != "weights"])
         self.sleeping_tags -= waking
 
-    def restore_all(self) -> bool:
+    def restore_all(self, skipped: Collection[str] = ()) -> bool:
         """For `fastreload.wake`: bring every model back, now or as soon as it has memory.
 
         Returns whether the last report will be this wake's.
         """
+        self.skipped = skipped
         self.ranks.together(self._check_nothing_lost)
         self._restore_all = True
         discarded = self.ranks.union([m.role for m in self.models if m.state is State.DISCARDED])
@@ -108,23 +127,38 @@ class Weights:
         """Why this rank must not serve."""
         if not self.is_mapped:
             return UNMAPPED
+        if self.worker._weight_update_active:
+            return _BUSY
         return next(filter(None, (model.refusal() for model in self.models)), None)
 
     def check_mapped(self) -> None:
         if not self.is_mapped:
             raise WakeError(UNMAPPED)
 
+    def check_idle(self) -> None:
+        if self.update or self.worker._weight_update_active:
+            raise WakeError(_BUSY)
+
+    def look(self) -> None:
+        """Notices what a trainer has done to the weights."""
+        for model in self.models if self.is_mapped else ():
+            model.settle()
+
+    def lost(self) -> list[str]:
+        """The roles whose updates the sleep has discarded."""
+        discarded = [model for model in self.models if model.state is State.DISCARDED]
+        return [model.role for model in discarded if model.is_updated and not model.snapshot]
+
     def _check_valid(self) -> None:
         if refusal := self.refusal():
             raise WakeError(refusal)
 
     def _check_nothing_lost(self) -> None:
-        for model in self.models:
-            if self.is_mapped:
-                model.settle()
-            if model.state is State.DISCARDED and model.is_updated and not model.snapshot:
+        self.look()
+        for role in self.lost():
+            if role not in self.skipped:
                 raise WakeError(
-                    f"The sleep discarded an update to the {model.role}, which a wake would undo; "
+                    f"The sleep discarded an update to the {role}, which a wake would undo; "
                     "write it again, or call fastreload_reload to go back to the checkpoint."
                 )
 
@@ -134,19 +168,20 @@ class Weights:
         for model in self.models:
             unwritten, written[model] = model.settle()
             is_wanted = self._restore_all or model.role in self._replayed
-            if model.state is State.DISCARDED and is_wanted:
+            if model.state is State.DISCARDED and is_wanted and model.role not in self.skipped:
                 wanted.append(model)
                 if (snapshot := model.snapshot) and not set(written[model]) & set(unwritten):
                     snapshots[model] = snapshot.without(written[model])
         try:
             if self.ranks.union([model.role for model in wanted]):
-                with self.reports.recording() as outcome:
+                with self.reports.recording("wake") as outcome:
                     outcome.add(replay.put_back(snapshots, self.device))
                     outcome.add(self._stream_back(wanted, [m for m in wanted if written[m]]))
                     self.ranks.together(lambda: _check_restored(wanted))
         finally:
             for model in self.models:
-                if model.state is not State.VALID and (model in snapshots or not model.is_marked):
+                is_void = model.state is not State.VALID and model.owed is None
+                if is_void and (model in snapshots or not model.is_marked):
                     model.mark(written[model])
 
     def _stream_back(self, wanted: list[Model], written: list[Model]) -> Outcome:

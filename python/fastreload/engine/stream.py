@@ -65,12 +65,17 @@ def _load(
     # Tensors already on the device load fastest, but every rank would get them unsharded.
     is_whole = in_place and worker.parallel_config.tensor_parallel_size == 1
     feeds = [
-        Feed(job.catalog, job.reads, "copy" if is_whole and job.model.is_plain else "slice")
+        Feed(
+            job.catalog,
+            job.reads,
+            "copy" if is_whole and not job.model.layers.repacked else "slice",
+        )
         for job in jobs
     ]
     with loading(worker, device), stream(feeds, device) as streams:
         for job, pairs in zip(jobs, streams, strict=True):
             job.model.load(pairs, in_place)
+    refresh(worker)
     outcome.bytes_read += sum(feed.bytes_read for feed in feeds)
     outcome.cold += [feed.catalog.core for feed in feeds if feed.uncached_bytes]
     return [(job, job.model.live_digests()) for job in jobs]
@@ -90,11 +95,15 @@ def loading(worker: Any, device: Device) -> Iterator[None]:
             fail_if_short=True,
         ):
             yield
-        runner.on_target_weights_replaced()
-        runner.reset_encoder_cache()
-        runner.reset_mm_cache()
     finally:
         torch.set_num_threads(threads)
+
+
+def refresh(worker: Any) -> None:
+    """Drops what the worker has derived from the old weights."""
+    worker.model_runner.on_target_weights_replaced()
+    worker.model_runner.reset_encoder_cache()
+    worker.model_runner.reset_mm_cache()
 
 
 def _wrong(job: Job, found: torch.Tensor) -> list[str]:

@@ -1,15 +1,20 @@
 """What a model needs of a checkpoint, learnt by rehearsing the one that it started with."""
 
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from typing import Any
 
 import torch
 from vllm.logger import init_logger
 
 from fastreload.catalog import Catalog, Entry
+from fastreload.device import memory
 from fastreload.engine.layers import Layers, is_optional
-from fastreload.errors import CheckpointError, some
-from fastreload.restore.rehearsal import Rehearsal, rehearse, storage_key
+from fastreload.errors import CheckpointError, WakeError, some
+from fastreload.restore import shared
+from fastreload.restore.effects import Effect, Misfit, storage_key, watch
+from fastreload.restore.rehearsal import Rehearsal, rehearse
 from fastreload.restore.storages import Storages, address
 
 logger = init_logger("vllm.fastreload")
@@ -17,7 +22,20 @@ logger = init_logger("vllm.fastreload")
 #: A storage with padding is kept in host memory up to this size, and zeroed above it.
 _KEEP_BYTES = 1 << 20
 #: Between any others, a cast would read quantized values as plain ones.
-_CASTABLE = {"F16", "BF16", "F32", "F64"}
+_CASTABLE = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+
+
+def is_castable(given: torch.dtype | None, needed: torch.dtype | None) -> bool:
+    return given == needed or {given, needed} <= _CASTABLE
+
+
+def _difference(now: Entry, was: Entry) -> str | None:
+    """A loader takes its slice of a tensor that is too large, and says nothing."""
+    if now.shape != was.shape and {now.shape, was.shape} != {(), (1,)}:
+        return f"has shape {list(now.shape)}, but the model needs {list(was.shape)}"
+    if not is_castable(memory.DTYPES.get(now.dtype), memory.DTYPES.get(was.dtype)):
+        return f"is {now.dtype}, but the model needs {was.dtype}"
+    return None
 
 
 def _layout(entries: list[Entry]) -> list[tuple[object, ...]]:
@@ -38,6 +56,7 @@ class Survey:
         self._catalog = catalog
         self._reference: Rehearsal | None = None
         self._required: dict[str, int] = {}
+        self._effects: dict[tuple[object, ...], Effect] = {}
         if catalog:
             try:
                 self._reference = self._rehearse(catalog)
@@ -75,16 +94,57 @@ class Survey:
         self._last = (catalog, rehearsal)
         return rehearsal
 
+    @cached_property
+    def entries(self) -> dict[str, Entry]:
+        """The tensors of the checkpoint that the model started with, by name."""
+        return {entry.name: entry for entry in self._catalog.entries} if self._catalog else {}
+
+    @cached_property
+    def read_names(self) -> set[str]:
+        """Those of them that it reads."""
+        reads = self._reference.reads if self._reference else ()
+        return {name for number, name in enumerate(self.entries) if number in reads}
+
+    def needed(self, with_optional: bool) -> dict[str, int]:
+        """How many bytes of each parameter a whole load writes."""
+        if not self._reference:
+            return self._required
+        written = self._reference.written
+        return written if with_optional else {n: written.get(n, 0) for n in self._required}
+
+    def effects(self, entries: list[Entry]) -> list[Effect]:
+        """What loading would do with such tensors. Raises if one does not fit."""
+        new = [entry for entry in entries if entry[:3] not in self._effects]
+        for entry in new:
+            if problem := _difference(entry, self.entries.get(entry.name, entry)):
+                raise WakeError(f"Tensor {entry.name!r} {problem}; give it as the checkpoint does.")
+        if new or not self._required:
+            with self._rehearsing() as (load, stand_ins, live):
+                try:
+                    found = watch(load, shared.blanks(new), stand_ins, live) if new else []
+                except Misfit as misfit:
+                    what = f"Tensor {new[misfit.number or 0].name!r}"
+                    raise WakeError(
+                        f"{what} does not fit the model ({misfit}); use the names and shapes "
+                        "that its checkpoint has."
+                    ) from misfit
+            self._effects.update(zip(_layout(new), found, strict=True))
+        return [self._effects[entry[:3]] for entry in entries]
+
     def _rehearse(self, catalog: Catalog) -> Rehearsal:
+        with self._rehearsing() as (load, stand_ins, live):
+            return rehearse(load, catalog, stand_ins, live)
+
+    @contextmanager
+    def _rehearsing(self) -> Iterator[tuple[Any, dict[str, torch.Tensor], set[int]]]:
         model = self._layers.model
         held = [v for m in model.modules() for v in (*m._buffers.values(), *vars(m).values())]
         live = {storage_key(v) for v in (*held, *model.parameters()) if isinstance(v, torch.Tensor)}
         with self._context(), self._layers.stood_in() as stand_ins:
             self._required = {n: t.nbytes for n, t in stand_ins.items() if not is_optional(t)}
-            return rehearse(model.load_weights, catalog, stand_ins, live)  # type: ignore[arg-type]
+            yield model.load_weights, stand_ins, live
 
     def _check_shapes(self, first: Catalog, catalog: Catalog) -> None:
-        """A loader takes its slice of a tensor that is too large, and says nothing."""
         entries = {entry.name: entry for entry in catalog.entries}
         for number, was in enumerate(first.entries):
             if self._reference and number not in self._reference.reads:
@@ -92,14 +152,7 @@ class Survey:
             now = entries.get(was.name)
             if now is None and not self._reference:
                 raise _lacks(catalog, f"tensor {was.name!r}")
-            if now is None:
-                continue
-            problem = None
-            if now.shape != was.shape and {now.shape, was.shape} != {(), (1,)}:
-                problem = f"has shape {list(now.shape)}, but the model needs {list(was.shape)}"
-            elif now.dtype != was.dtype and not {now.dtype, was.dtype} <= _CASTABLE:
-                problem = f"is {now.dtype}, but the model needs {was.dtype}"
-            if problem:
+            if now and (problem := _difference(now, was)):
                 raise CheckpointError(
                     f"Tensor {now.name!r} of {catalog.path(now)!r} {problem}; "
                     "use a checkpoint of the same model."

@@ -1,0 +1,170 @@
+"""Runs a model's loading code with no byte written, and notes what it does with each tensor."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from fastreload.errors import sentence
+
+Pair = tuple[str, torch.Tensor]
+Load = Callable[[Iterable[Pair]], object]
+
+
+class View(NamedTuple):
+    """A place in a storage, in elements."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "View":
+        return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+    def within(self, tensor: torch.Tensor) -> torch.Tensor:
+        """That place, counted from the tensor's first element."""
+        return tensor.as_strided(self.shape, self.stride, self.offset + tensor.storage_offset())
+
+
+class Write(NamedTuple):
+    parameter: str
+    target: View
+    dtype: torch.dtype
+    nbytes: int
+    #: The part of the tensor that is copied there, the number that fills it, or `None`.
+    source: View | float | None
+    #: Whether both sides are one run of the same bytes.
+    is_verbatim: bool
+
+
+@dataclass
+class Effect:
+    """What loading does with one tensor."""
+
+    writes: list[Write] = field(default_factory=list)
+    is_read: bool = False
+    #: Whether anything but copies to parameters reads or edits it.
+    is_computed: bool = False
+
+
+class Misfit(Exception):
+    """The loading code raised, while handling the tensor with this number, if any."""
+
+    def __init__(self, number: int | None, cause: str) -> None:
+        super().__init__(cause)
+        self.number = number
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    """Equal for views of one storage, even on the meta device."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def watch(
+    load: Load, pairs: Sequence[Pair], stand_ins: Mapping[str, torch.Tensor], live: Collection[int]
+) -> list[Effect]:
+    """Calls `load`, whose parameters must be the meta tensors in `stand_ins` for now.
+
+    Each tensor needs a storage of its own. Writes to the storages whose keys are in `live` are
+    dropped.
+    """
+    watcher = _Watcher(pairs, stand_ins, live)
+
+    def offered() -> Iterator[Pair]:
+        for number, pair in enumerate(pairs):
+            watcher.current = number
+            yield pair
+
+    try:
+        with torch.no_grad(), watcher:
+            load(offered())
+    except Exception as error:
+        raise Misfit(_in_hand(error, watcher), sentence(error)[:300]) from error
+    return watcher.effects
+
+
+def _in_hand(error: Exception, watcher: "_Watcher") -> int | None:
+    """The tensor that the innermost frame held. The last one given may be a later one."""
+    number, trace = watcher.current, error.__traceback__
+    while trace:
+        for value in trace.tb_frame.f_locals.values():
+            if type(value) is torch.Tensor:
+                number = watcher.numbers.get(storage_key(value), number)
+        trace = trace.tb_next
+    return number
+
+
+def _targets(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[torch.Tensor, ...]:
+    """The tensors that an operator writes. They need not come first, and may be in lists."""
+    written = [
+        args[place] if place < len(args) else kwargs.get(argument.name)
+        for place, argument in enumerate(func._schema.arguments)
+        if argument.alias_info and argument.alias_info.is_write
+    ]
+    return tuple(leaf for leaf in tree_leaves(written) if isinstance(leaf, torch.Tensor))
+
+
+class _Watcher(TorchDispatchMode):
+    def __init__(
+        self, pairs: Sequence[Pair], stand_ins: Mapping[str, torch.Tensor], live: Collection[int]
+    ) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._pairs, self._live = pairs, live
+        self._parameters = {storage_key(tensor): name for name, tensor in stand_ins.items()}
+        self.numbers = {storage_key(tensor): number for number, (_, tensor) in enumerate(pairs)}
+        self.effects = [Effect() for _ in pairs]
+        #: The last tensor given or read. A write of something derived counts as its own.
+        self.current: int | None = None
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func.is_view:
+            return func(*args, **kwargs)
+        is_copy = func is torch.ops.aten.copy_.default
+        leaves = args if is_copy else tree_leaves((args, kwargs))
+        keys = [storage_key(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        read = [self.numbers[key] for key in keys if key in self.numbers]
+        self.current = read[0] if read else self.current
+        targets = args[:1] if is_copy else _targets(func, args, kwargs)
+        # Such as `unsqueeze_`, which writes no byte, and which later copies rely on.
+        reshapes = not is_copy and torch.Tag.inplace_view in func.tags
+        if not any(storage_key(t) in self._live or (t.is_meta and not reshapes) for t in targets):
+            self._note_read(read, is_computed=True)
+            return func(*args, **kwargs)
+
+        source = 0 if func is torch.ops.aten.zero_.default else None
+        if is_copy or func is torch.ops.aten.fill_.Scalar:
+            source = args[1]
+        for target in targets:
+            self._note_write(target, source, read)
+        returned = targets[: len(func._schema.returns)]
+        return returned[0] if len(returned) == 1 else tuple(returned) or None
+
+    def _note_read(self, numbers: list[int], is_computed: bool) -> None:
+        for number in numbers:
+            self.effects[number].is_read = True
+            self.effects[number].is_computed |= is_computed
+
+    def _note_write(
+        self, target: torch.Tensor, source: torch.Tensor | float | None, read: list[int]
+    ) -> None:
+        place: View | float | None = None if isinstance(source, torch.Tensor) else source
+        is_verbatim = False
+        if isinstance(source, torch.Tensor):
+            # Raises what the real copy would.
+            source = source if source.shape == target.shape else source.expand(target.shape)
+            if read and source.dtype == self._pairs[read[0]][1].dtype:
+                place, is_run = View.of(source), source.is_contiguous() and target.is_contiguous()
+                is_verbatim = is_run and source.dtype == target.dtype
+        name = self._parameters.get(key := storage_key(target))
+        if name or key in self._live:
+            self._note_read(read, is_computed=not (name and isinstance(place, View)))
+        if name and self.current is not None:
+            write = Write(name, View.of(target), target.dtype, target.nbytes, place, is_verbatim)
+            self.effects[self.current].writes.append(write)
