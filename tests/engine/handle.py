@@ -1,0 +1,85 @@
+"""A shared engine, as a test sees it."""
+
+import shutil
+from pathlib import Path
+
+from engine.host import Host
+from fastreload.bench.child import Child
+from models import checkpoints
+
+
+class Engine:
+    def __init__(self, setup, folder, models):
+        """It runs on a copy of its checkpoint, which tests may damage."""
+        self.setup, self.cache = setup, folder / "cache"
+        self.clean, self.other = (checkpoints.write(setup.kind, models, seed) for seed in (0, 1))
+        self.folder = Path(shutil.copytree(self.clean, folder / self.clean.name))
+        self.shard = self.folder / "target" / "model.safetensors"
+        kwargs = checkpoints.llm_kwargs(setup.kind, folder) | setup.kwargs
+        extension = "Extended" if setup.flags in ("extension", "both") else "Tools"
+        kwargs["worker_extension_cls"] = f"engine.tools.{extension}"
+        if setup.flags in ("format", "both"):
+            options = {"cache_dir": str(self.cache), **setup.options}
+            kwargs |= {"load_format": "fastreload", "model_loader_extra_config": options}
+        self.has_drafter = "speculative_config" in kwargs
+        self.log = folder / "engine.log"
+        self._child = Child(self.log, Host, kwargs, setup.apart)
+        self.decoded = self.decode()
+        self.original = self.tensors()
+
+    def __getattr__(self, name):
+        return getattr(self._child, name)
+
+    def rpc(self, method, *args, **kwargs):
+        return self.collective_rpc(method, args=args, kwargs=kwargs)
+
+    def ask(self, method, **kwargs):
+        """The first rank's report, once all are seen to agree."""
+        reports = self.rpc(method, **kwargs)
+        assert [report["rank"] for report in reports] == list(range(len(reports)))
+        assert len({(report["ok"], report["error"]) for report in reports}) == 1
+        return reports[0]
+
+    def reload(self, **kwargs):
+        report = self.ask("fastreload_reload", **kwargs)
+        assert report["ok"], report["error"]
+        return report
+
+    def status(self):
+        return self.ask("fastreload_status")
+
+    def tensors(self):
+        """Each tensor's SHA-256, address and size, by `rank:role:name`."""
+        ranks = enumerate(self.rpc("probe_tensors"))
+        return {f"{rank}:{name}": tuple(t) for rank, found in ranks for name, t in found.items()}
+
+    def changed(self, since=None):
+        """The tensors whose bytes or address differ, by `role:name`."""
+        now, since = self.tensors(), since or self.original
+        return {key.partition(":")[2] for key in now | since if now.get(key) != since.get(key)}
+
+    def named(self, part="", role="target"):
+        names = {key.partition(":")[2] for key in self.original}
+        return {name for name in names if name.startswith(f"{role}:") and part in name}
+
+    def install(self, source):
+        """Saves `source`'s files over the engine's checkpoint, in place."""
+        shutil.copytree(source, self.folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
+
+    def images(self):
+        return sorted(self.cache.glob("*"))
+
+    def assert_as_started(self):
+        assert not self.changed()
+        assert self.decode() == self.decoded
+
+    def mend(self):
+        self.install(self.clean)
+        self.rpc("discard_as", "ones")
+        if self.status()["asleep"]:
+            self.wake_up(["weights"])
+        drafter = self.folder / "drafter"
+        draft_path = str(drafter) if drafter.exists() else None
+        self.reload(path=str(self.shard.parent), draft_path=draft_path, route="stream")
+        self.wake_up()
+        assert not self.changed()

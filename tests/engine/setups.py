@@ -1,0 +1,49 @@
+"""The engines that the tests share. Each runs the official vLLM wheel on the CPU platform."""
+
+from dataclasses import dataclass, field
+
+import pytest
+
+#: Smaller than the embedding, and than a row of fused experts.
+STAGING_BYTES = 100_000
+SMALL = {"staging_bytes": STAGING_BYTES}
+TRANSFER = {"weight_transfer_config": {"backend": "files"}}
+FIRST_REPORT = {"tensor_parallel_size": 2, "kv_cache_dtype": "fp8", "block_size": 16}
+
+
+@dataclass
+class Setup:
+    kind: str
+    #: "extension", "format", "both" or "stock".
+    flags: str
+    kwargs: dict = field(default_factory=dict)
+    options: dict = field(default_factory=dict)
+    #: Whether the engine's core has a process of its own, as it does by default.
+    apart: bool = False
+
+
+SETUPS = {
+    "stock": Setup("mtp", "stock"),
+    "ext-dense": Setup("dense", "extension"),
+    "ext-moe": Setup("moe", "extension"),
+    "ext-mtp": Setup("mtp", "extension"),
+    "ext-eagle": Setup("eagle", "extension"),
+    "ext-eagle3": Setup("eagle3", "extension"),
+    "ext-draft": Setup("draft", "extension"),
+    "ext-tp2": Setup("mtp-fp8", "extension", FIRST_REPORT, apart=True),
+    "fmt-mtp-fp8": Setup("mtp-fp8", "format"),
+    "fmt-eagle3": Setup("eagle3", "both", TRANSFER),
+    "fmt-moe": Setup("moe", "format", {"block_size": 16}, SMALL),
+    "fmt-tp2": Setup("mtp-fp8", "format", FIRST_REPORT, SMALL, apart=True),
+    "fmt-repacked": Setup("dense", "format", {"quantization": "repacking"}, SMALL, apart=True),
+    "fmt-cast": Setup("mtp", "format", {"dtype": "float32"}),
+    "draft-only": Setup("mtp", "format", TRANSFER, {"restore": "draft"}),
+    "whole-image": Setup("draft", "format", options={"whole_image": True}),
+}
+EXTENSION = [name for name in SETUPS if name.startswith("ext-")]
+FORMAT = [name for name in SETUPS if name.startswith("fmt-")]
+
+
+def on(*names):
+    """Runs a test on each of these engines, which it gets awake and as they started."""
+    return pytest.mark.parametrize("engine", names, indirect=True)

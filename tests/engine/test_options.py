@@ -1,0 +1,36 @@
+from pathlib import Path
+
+import pytest
+from fastreload.engine.options import Options
+
+
+def test_an_unknown_key_lists_the_known_ones():
+    with pytest.raises(ValueError, match=r"no option 'cache'.*cache_dir, staging_bytes, restore"):
+        Options.parse({"cache": "/tmp"})
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("cache_dir", ""),
+        ("cache_dir", 3),
+        ("cache_dir", "a\0b"),
+        ("staging_bytes", "1G"),
+        ("staging_bytes", 0),
+        ("staging_bytes", True),
+        ("restore", "target"),
+        ("whole_image", "false"),
+    ],
+)
+def test_a_wrong_value_names_its_key(key, value):
+    with pytest.raises(ValueError, match=f"{key} must be"):
+        Options.parse({key: value})
+
+
+def test_the_defaults_are_the_documented_ones(monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", "/somewhere")
+    assert Options.parse({}) == Options(Path("/somewhere/fastreload"), 256 << 20, "all", False)
+
+
+def test_a_home_folder_is_expanded():
+    assert Options.parse({"cache_dir": "~/images"}).cache_dir == Path.home() / "images"

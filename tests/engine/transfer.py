@@ -1,0 +1,37 @@
+"""A backend for vLLM's weight-transfer API that reads files, since its own need a GPU."""
+
+from dataclasses import dataclass
+
+from safetensors.torch import load_file
+from vllm.distributed.weight_transfer import base
+from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+from vllm.model_executor.model_loader.reload import finish_reload, start_reload
+
+
+@dataclass
+class Chunk(base.WeightTransferUpdateInfo):
+    file: str
+    part: str = ""
+
+
+class FromFiles(base.WeightTransferEngine):
+    init_info_cls, update_info_cls = base.WeightTransferInitInfo, Chunk
+
+    def init_transfer_engine(self, init_info):
+        pass
+
+    def start_weight_update(self):
+        start_reload(self.model)
+
+    def receive_weights(self, chunk):
+        tensors = load_file(chunk.file).items()
+        self.model.load_weights(pair for pair in tensors if chunk.part in pair[0])
+
+    def finish_weight_update(self):
+        finish_reload(self.model, self.model_config, self.device)
+
+    def shutdown(self):
+        pass
+
+
+WeightTransferEngineFactory.register_engine("files", FromFiles)

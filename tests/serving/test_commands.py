@@ -1,0 +1,72 @@
+"""What `sleep`, `wake` and `status` say when the other end is not a working server."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+from fastreload.cli import main
+from serving.server import free_port
+
+
+@pytest.fixture
+def mock():
+    """Gives its `answers` in turn, and notes each request's key."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            server.keys.append(self.headers["Authorization"])
+            status, body = server.answers.pop(0)
+            self.send_response(status)
+            self.send_header("Location", "/elsewhere")
+            self.end_headers()
+            self.wfile.write(body.encode())
+
+        def log_message(self, *args):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.keys, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "said"),
+    [
+        (404, "", "VLLM_PLUGINS=fastreload"),
+        (502, "<html>", "answered 502 with no report"),
+        (200, "[]", "answered 200 with no report"),
+        (500, json.dumps({"ok": False, "error": "a\x1b[2Jb\nc"}), r"a\x1b[2Jb\nc"),
+    ],
+)
+def test_an_unhelpful_answer_is_one_clear_line(mock, capsys, status, body, said):
+    mock.answers = [(status, body)]
+    assert main(["status", mock.url]) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert said in line
+
+
+def test_a_refused_connection_is_explained(capsys):
+    assert main(["wake", f"127.0.0.1:{free_port()}"]) == 1
+    assert "Connection refused); is the server running" in capsys.readouterr().err
+
+
+def test_the_key_does_not_follow_a_redirect(mock, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "secret\r\n")
+    mock.answers = [(302, ""), (404, "")]
+    main(["status", mock.url])
+    assert mock.keys == ["Bearer secret", None]
+
+
+def test_a_key_that_no_header_can_hold_is_not_sent_or_shown(mock, monkeypatch, capsys):
+    monkeypatch.setenv("VLLM_API_KEY", "secret\nX-Other: 1")
+    assert main(["status", mock.url]) == 1
+    assert not mock.keys and "secret" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("url", ["", "file:///tmp", "http://", "127.0.0.1:port", "http://[::1"])
+def test_what_is_no_address_is_wrong_usage(url):
+    with pytest.raises(SystemExit, match="2"):
+        main(["status", url])
