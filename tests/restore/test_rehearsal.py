@@ -3,7 +3,8 @@
 import pytest
 import torch
 from fastreload import CheckpointError
-from fastreload.restore.rehearsal import Hint, rehearse, storage_key
+from fastreload.restore.effects import storage_key
+from fastreload.restore.rehearsal import Hint, rehearse
 from fastreload.restore.snapshot import replay
 from restore.reference import held
 from restore.samples import destroy, opened, write
@@ -32,7 +33,7 @@ def fuse(parameter, tensors):
 
 def test_fused_parts_and_row_slices_are_traced_to_their_bytes(catalog):
     found = watch(catalog, fuse, (6, 6))
-    assert found.hints == [Hint("q", 0, "p", 0, 96), Hint("k", 48, "p", 96, 48)]
+    assert found.hints == [Hint("k", 48, "p", 96, 48), Hint("q", 0, "p", 0, 96)]
     assert (found.reads, found.written, found.sources) == ({K, Q}, {"p": 144}, {"p": {"k", "q"}})
 
 

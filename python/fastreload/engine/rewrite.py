@@ -1,6 +1,5 @@
 """One update's writes to one model, which may arrive in many calls and cover only part of it."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 
 import torch
@@ -10,19 +9,10 @@ from fastreload.engine.loading import Loading
 from fastreload.engine.model import Model, State
 from fastreload.errors import WakeError, some
 from fastreload.restore import rows
-from fastreload.restore.effects import Effect, Pair, View
+from fastreload.restore.effects import Effect, Pair, Regions, View, regions
 
-#: For each parameter, the size of each region that is written.
-Regions = dict[str, dict[View, int]]
 #: Owing it means owing all of a parameter, since no write has this region.
 _ALL = View((), (), -1)
-
-
-def regions(effects: Iterable[Effect], found: Regions | None = None) -> Regions:
-    found = defaultdict(dict) if found is None else found
-    for write in (write for effect in effects for write in effect.writes):
-        found[write.parameter][write.target] = write.nbytes
-    return found
 
 
 class Rewrite:

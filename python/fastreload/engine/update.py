@@ -13,11 +13,11 @@ from fastreload.engine import fit, stream
 from fastreload.engine.model import Model, State
 from fastreload.engine.ranks import Agreed
 from fastreload.engine.report import Report
-from fastreload.engine.rewrite import Rewrite, regions
+from fastreload.engine.rewrite import Rewrite
 from fastreload.engine.state import Weights
 from fastreload.errors import WakeError
 from fastreload.restore import shared
-from fastreload.restore.effects import Effect, Pair
+from fastreload.restore.effects import Effect, Pair, regions
 from fastreload.restore.stream import Feed
 from fastreload.restore.stream import stream as streamed
 

@@ -1,5 +1,6 @@
 """Runs a model's loading code with no byte written, and notes what it does with each tensor."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -37,8 +38,8 @@ class Write(NamedTuple):
     nbytes: int
     #: The part of the tensor that is copied there, the number that fills it, or `None`.
     source: View | float | None
-    #: Whether both sides are one run of the same bytes.
-    is_verbatim: bool
+    #: If both sides are one run of the same bytes, where it starts in the tensor.
+    verbatim_from: int | None
 
 
 @dataclass
@@ -57,6 +58,17 @@ class Misfit(Exception):
     def __init__(self, number: int | None, cause: str) -> None:
         super().__init__(cause)
         self.number = number
+
+
+#: For each parameter, the size of each region that is written. One written twice counts once.
+Regions = dict[str, dict[View, int]]
+
+
+def regions(effects: Iterable[Effect], found: Regions | None = None) -> Regions:
+    found = defaultdict(dict) if found is None else found
+    for write in (write for effect in effects for write in effect.writes):
+        found[write.parameter][write.target] = write.nbytes
+    return found
 
 
 def storage_key(tensor: torch.Tensor) -> int:
@@ -155,16 +167,18 @@ class _Watcher(TorchDispatchMode):
         self, target: torch.Tensor, source: torch.Tensor | float | None, read: list[int]
     ) -> None:
         place: View | float | None = None if isinstance(source, torch.Tensor) else source
-        is_verbatim = False
+        start = None
         if isinstance(source, torch.Tensor):
             # Raises what the real copy would.
             source = source if source.shape == target.shape else source.expand(target.shape)
             if read and source.dtype == self._pairs[read[0]][1].dtype:
-                place, is_run = View.of(source), source.is_contiguous() and target.is_contiguous()
-                is_verbatim = is_run and source.dtype == target.dtype
+                place = View.of(source)
+            is_run = source.is_contiguous() and target.is_contiguous()
+            if read and is_run and source.dtype == target.dtype:
+                start = int(source.storage_offset()) * source.itemsize
         name = self._parameters.get(key := storage_key(target))
         if name or key in self._live:
             self._note_read(read, is_computed=not (name and isinstance(place, View)))
         if name and self.current is not None:
-            write = Write(name, View.of(target), target.dtype, target.nbytes, place, is_verbatim)
+            write = Write(name, View.of(target), target.dtype, target.nbytes, place, start)
             self.effects[self.current].writes.append(write)
