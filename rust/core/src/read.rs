@@ -17,7 +17,7 @@ pub(crate) const ALIGN: u64 = 4096;
 /// The most that one job reads.
 pub(crate) const REQUEST: u64 = 4 << 20;
 /// Requests in flight that keep a fast disk busy.
-const QUEUE_DEPTH: usize = 8;
+const QUEUE_DEPTH: usize = 16;
 
 pub(crate) fn aligned(range: &Range<u64>) -> Range<u64> {
     range.start / ALIGN * ALIGN..range.end.next_multiple_of(ALIGN)
@@ -84,13 +84,8 @@ impl Reader {
 
     /// Fails if what was read or lent from `file` may not be what it held when opened.
     pub fn check(&self, file: usize) -> Result<()> {
-        self.check_faults(file)?;
-        self.sources[file].file.check_unchanged()
-    }
-
-    pub(crate) fn check_faults(&self, file: usize) -> Result<()> {
-        let source = &self.sources[file];
-        if source.mapping.faulted() { Err(source.file.changed()) } else { Ok(()) }
+        let Source { file, mapping, .. } = &self.sources[file];
+        if mapping.faulted() { Err(file.changed()) } else { file.check_unchanged() }
     }
 
     /// Bytes read past the page cache so far, which therefore still lacks them.
@@ -102,25 +97,48 @@ impl Reader {
         self.sources[file].mapping.is_cached(range) == Some(true)
     }
 
+    /// Neither this nor `is_cached` holds where the kernel will not say.
+    fn is_uncached(&self, file: usize, range: &Range<u64>) -> bool {
+        self.sources[file].mapping.is_cached(range) == Some(false)
+    }
+
     pub(crate) fn threads(&self, all_cached: bool) -> usize {
         self.options.threads.max(if all_cached { 1 } else { QUEUE_DEPTH })
     }
 
-    /// The address of one request's bytes, good until `scratch` is used again.
-    pub(crate) fn view(
+    /// The address of one uncached request's bytes, good until `scratch` is used again.
+    ///
+    /// `None` if they may be cached. They are then best taken with `copy`.
+    pub(crate) fn bounce(
         &self,
         file: usize,
         range: &Range<u64>,
         scratch: &mut Scratch,
-    ) -> Result<usize> {
+    ) -> Result<Option<usize>> {
         assert!(range.end - range.start <= REQUEST);
-        if self.is_cached(file, range) {
-            return Ok(self.sources[file].mapping.address(range.start));
+        if !self.is_uncached(file, range) {
+            return Ok(None);
         }
         let (whole, address) = (aligned(range), scratch.address()?);
         // SAFETY: scratch is this thread's own, and holds any request once aligned.
         unsafe { self.read_aligned(file, &whole, address)? };
-        Ok(address + (range.start - whole.start) as usize)
+        Ok(Some(address + (range.start - whole.start) as usize))
+    }
+
+    /// Reads through the page cache, which is faster than faulting a map in and copying from it.
+    ///
+    /// # Safety
+    /// As for `read`.
+    pub(crate) unsafe fn copy(
+        &self,
+        file: usize,
+        range: &Range<u64>,
+        address: usize,
+    ) -> Result<()> {
+        let file = &self.sources[file].file;
+        let len = range.end.min(file.stamp.size) - range.start;
+        // SAFETY: the caller vouches for it.
+        file.read_at(unsafe { slice::from_raw_parts_mut(address as _, len as usize) }, range.start)
     }
 
     /// Reads one request to `address`. An aligned range may end in the file's last page.
@@ -135,13 +153,16 @@ impl Reader {
         scratch: &mut Scratch,
     ) -> Result<()> {
         let is_aligned = aligned(range) == *range && (address as u64).is_multiple_of(ALIGN);
-        // SAFETY: the caller vouches for the destination, and `view` for the source.
+        // SAFETY: the caller vouches for the destination, and `bounce` for the source.
         unsafe {
-            if is_aligned && !self.is_cached(file, range) {
+            if is_aligned && self.is_uncached(file, range) {
                 return self.read_aligned(file, range, address);
             }
-            let (from, len) = (self.view(file, range, scratch)?, range.end - range.start);
-            ptr::copy_nonoverlapping(from as *const u8, address as *mut u8, len as usize);
+            let Some(from) = self.bounce(file, range, scratch)? else {
+                return self.copy(file, range, address);
+            };
+            let len = (range.end - range.start) as usize;
+            ptr::copy_nonoverlapping(from as *const u8, address as *mut u8, len);
         }
         Ok(())
     }
@@ -156,12 +177,9 @@ impl Reader {
         if self.is_cached(file, range) {
             return Ok(());
         }
-        let file = &self.sources[file].file;
-        let len = range.end.min(file.stamp.size) - range.start;
-        assert!(len <= REQUEST);
+        assert!(range.end - range.start <= REQUEST);
         // SAFETY: scratch is this thread's own, and holds any request.
-        let buffer = unsafe { slice::from_raw_parts_mut(scratch.address()? as _, len as usize) };
-        file.read_at(buffer, range.start)
+        unsafe { self.copy(file, range, scratch.address()?) }
     }
 
     /// # Safety
@@ -173,7 +191,7 @@ impl Reader {
         let buffer = unsafe { slice::from_raw_parts_mut(address as *mut u8, len) };
         let wanted = (range.end.min(source.file.stamp.size) - range.start) as usize;
         let mut done = 0;
-        if let Some(direct) = source.direct(range) {
+        if let Some(direct) = source.direct() {
             match direct.read_at(buffer, range.start) {
                 Ok(count) => done = count.min(wanted),
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
@@ -188,9 +206,9 @@ impl Reader {
 }
 
 impl Source {
-    /// A direct handle, unless the range may be cached or direct reads are refused.
-    fn direct(&self, range: &Range<u64>) -> Option<&fs::File> {
-        if self.direct_refused.load(Relaxed) || self.mapping.is_cached(range).is_none() {
+    /// A direct handle, unless direct reads are refused.
+    fn direct(&self) -> Option<&fs::File> {
+        if self.direct_refused.load(Relaxed) {
             return None;
         }
         // Through the descriptor, because the path may lead to another file by now.

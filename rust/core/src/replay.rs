@@ -10,6 +10,10 @@ use crate::parallel::{self, Poll};
 use crate::read::{ALIGN, REQUEST, Scratch};
 use crate::{CHUNK, Error, File, Piece, Plan, ReadOptions, Reader, Result, digest};
 
+/// Neighbouring cached requests that one thread takes. It then faults in, and finds in its own
+/// cache, most of the huge pages that it writes.
+const CACHED_RUN: usize = 4;
+
 /// A copy into one chunk.
 struct Write {
     file: usize,
@@ -70,9 +74,12 @@ pub unsafe fn replay(
     let reader = Reader::new(&files, options)?;
     let all_cached = jobs.iter().all(|(range, writes)| reader.is_cached(writes[0].file, range));
     let progress: Vec<Progress> = (0..chunks).map(|_| Progress::default()).collect();
-    parallel::map(&jobs, reader.threads(all_cached), poll, |(range, writes), scratch| {
-        // SAFETY: the caller vouches for the storages, and a plan writes no byte twice.
-        unsafe { carry_out(&reader, range, writes, &progress, scratch) }
+    let runs: Vec<_> = jobs.chunks(if all_cached { CACHED_RUN } else { 1 }).collect();
+    parallel::map(&runs, reader.threads(all_cached), poll, |run, scratch| {
+        run.iter().try_for_each(|(range, writes)| {
+            // SAFETY: the caller vouches for the storages, and a plan writes no byte twice.
+            unsafe { carry_out(&reader, range, writes, &progress, scratch) }
+        })
     })?;
 
     let mut digests = progress.into_iter().map(|chunk| chunk.digest.into_inner());
@@ -108,12 +115,16 @@ unsafe fn carry_out(
     scratch: &mut Scratch,
 ) -> Result<()> {
     let file = writes[0].file;
-    let source = reader.view(file, range, scratch)?;
+    let bounced = reader.bounce(file, range, scratch)?;
     for write in writes {
-        let from = source + (write.offset - range.start) as usize;
-        // SAFETY: the write lies in the range that was viewed, and the caller has its target.
+        // SAFETY: the write lies in the range that was read, and the caller has its target.
         unsafe {
-            ptr::copy_nonoverlapping(from as *const u8, write.address as _, write.len as usize);
+            if let Some(source) = bounced {
+                let from = source + (write.offset - range.start) as usize;
+                ptr::copy_nonoverlapping(from as *const u8, write.address as _, write.len as usize);
+            } else {
+                reader.copy(file, &(write.offset..write.offset + write.len), write.address)?;
+            }
         }
         let chunk = &progress[write.chunk];
         if chunk.written.fetch_add(write.len, Ordering::AcqRel) + write.len == write.chunk_len {
@@ -124,7 +135,7 @@ unsafe fn carry_out(
             chunk.digest.store(digest(bytes), Ordering::Relaxed);
         }
     }
-    reader.check_faults(file)
+    Ok(())
 }
 
 /// The digests that a replay of `plan` would give, with nothing written.
@@ -143,7 +154,6 @@ pub fn file_digests(plan: &Plan, options: ReadOptions, poll: Poll) -> Result<Vec
                 let range = part.offset..part.offset + part.len;
                 // SAFETY: `into` is a slice of as many bytes.
                 unsafe { reader.read(part.file, &range, into.as_mut_ptr() as usize, scratch)? };
-                reader.check_faults(part.file)?;
             }
             digests.push((parts[0].0, digest(bytes)));
         }

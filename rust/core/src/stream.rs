@@ -95,9 +95,8 @@ impl Stream {
             return Ok(None);
         };
         parallel::drain(&failures, poll, drop)?;
-        for run in batch.extents.chunk_by(|a, b| a.file == b.file) {
-            self.reader.check_faults(run[0].file)?;
-            if !batch.has_digests {
+        if !batch.has_digests {
+            for run in batch.extents.chunk_by(|a, b| a.file == b.file) {
                 self.reader.check(run[0].file)?;
             }
         }
