@@ -19,6 +19,8 @@ class Facts:
     device: str
     vllm: str
     worker_pids: list[int]
+    #: The bytes of each worker's parameters.
+    worker_bytes: list[int]
     #: The target's checkpoint, then any other that the drafter has, with their revisions.
     checkpoints: list[tuple[str, str | None]]
     download_dir: str | None
@@ -51,10 +53,9 @@ class Engine:
         if has_draft and (speculative.method, speculative.model) != ("mtp", models[0].model):
             models.append(speculative.draft_model_config)
         checkpoints = [(model.model, model.revision) for model in models]
-        pids = [pid for pid, _ in workers]
-        return Facts(
-            workers[0][1], vllm.__version__, pids, checkpoints, config.load_config.download_dir
-        )
+        pids, devices, sizes = map(list, zip(*workers, strict=True))
+        download_dir = config.load_config.download_dir
+        return Facts(devices[0], vllm.__version__, pids, sizes, checkpoints, download_dir)
 
     def start_seconds(self) -> float:
         return self._start_seconds
@@ -76,11 +77,12 @@ class Engine:
             elif not (report := self._rpc("fastreload_reload")[0])["ok"]:
                 raise WakeError(report["error"])
             self._llm.wake_up(["kv_cache"])
-        seconds = time.perf_counter() - start
-        # A cold wake refills the page cache afterwards, which must not run into the next turn.
+        return time.perf_counter() - start
+
+    def settle(self) -> None:
+        """A cold wake refills the page cache afterwards, which must not run into the next turn."""
         while any(status["prefetching"] for status in self._statuses()):
             time.sleep(0.05)
-        return seconds
 
     def matching(self) -> float:
         """The share of all bytes that lie in tensors which are as, and where, they first were."""

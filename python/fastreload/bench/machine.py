@@ -15,7 +15,7 @@ from fastreload.errors import Error
 
 _REQUEST = 8 << 20
 _HUGE_PAGE = 2 << 20
-_QUEUE_DEPTH = 8
+_QUEUE_DEPTHS = (8, 16)
 
 _libc = ctypes.CDLL(None)
 _libc.mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p)
@@ -66,13 +66,16 @@ def memory_bytes(pid: int, kind: str = "VmRSS") -> int:
 
 @contextmanager
 def extra_memory(pids: Sequence[int], report: Callable[[int], None]) -> Iterator[None]:
-    """Reports the most anonymous memory that a process held inside, above what it ends with."""
+    """Reports the most private or shared memory that a process held inside, above what it ends with."""
     peaks, done = dict.fromkeys(pids, 0), threading.Event()
+
+    def held(pid: int) -> int:
+        return memory_bytes(pid, "RssAnon") + memory_bytes(pid, "RssShmem")
 
     def sample() -> None:
         while not done.wait(0.001):
             for pid in pids:
-                peaks[pid] = max(peaks[pid], memory_bytes(pid, "RssAnon"))
+                peaks[pid] = max(peaks[pid], held(pid))
 
     with ThreadPoolExecutor() as pool:
         pool.submit(sample)
@@ -80,11 +83,33 @@ def extra_memory(pids: Sequence[int], report: Callable[[int], None]) -> Iterator
             yield
         finally:
             done.set()
-    report(max(0, *(peak - memory_bytes(pid, "RssAnon") for pid, peak in peaks.items())))
+    report(max(0, *(peak - held(pid) for pid, peak in peaks.items())))
+
+
+def _touched(nbytes: int) -> mmap.mmap:
+    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    # Only a hint, which a kernel without huge pages refuses.
+    _libc.madvise(ctypes.c_void_p(_address(memory)), ctypes.c_size_t(nbytes), mmap.MADV_HUGEPAGE)
+    ctypes.memset(_address(memory), 1, nbytes)
+    return memory
+
+
+def back_free_pages(nbytes: int) -> None:
+    """A virtual machine's host takes free pages away, and is slow to give them back.
+
+    Doing this before each timed call keeps that out of the time, for every method alike.
+    """
+    _touched(nbytes).close()
+
+
+def disk_bytes(pid: int) -> int:
+    """What the process has had read from storage."""
+    lines = Path(f"/proc/{pid}/io").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("read_bytes:"))
 
 
 def bare_read_ways(mode: str) -> list[str]:
-    return ["map", "pread"] if mode == "warm" else ["direct"]
+    return ["map", "pread"] if mode == "warm" else [f"direct {depth}" for depth in _QUEUE_DEPTHS]
 
 
 def bare_read(paths: Sequence[Path], way: str, resident: bool) -> float:
@@ -92,21 +117,16 @@ def bare_read(paths: Sequence[Path], way: str, resident: bool) -> float:
 
     Without `resident`, the pages are faulted in on the way, as a wake on a CPU must do.
     """
-    sizes = [path.stat().st_size for path in paths]
+    sizes, depth = [path.stat().st_size for path in paths], way.partition(" ")[2]
     requests = [(n, at) for n, size in enumerate(sizes) for at in range(0, size, _REQUEST)]
-    memory = mmap.mmap(-1, len(requests) * _REQUEST + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    _libc.madvise(
-        ctypes.c_void_p(_address(memory)), ctypes.c_size_t(len(memory)), mmap.MADV_HUGEPAGE
-    )
+    memory = _touched(len(requests) * _REQUEST + _HUGE_PAGE)
     base = _address(memory)
     first = -base % _HUGE_PAGE
-    # Touched in both cases, so that a virtual machine's host has backed the pages.
-    ctypes.memset(base, 1, len(memory))
     if not resident:
         memory.madvise(mmap.MADV_DONTNEED)
 
     with ExitStack() as stack:
-        flags = os.O_RDONLY | (os.O_DIRECT if way == "direct" else 0)
+        flags = os.O_RDONLY | (os.O_DIRECT if depth else 0)
         start = time.perf_counter()
         files = [os.open(path, flags) for path in paths]
         for file in files:
@@ -121,7 +141,7 @@ def bare_read(paths: Sequence[Path], way: str, resident: bool) -> float:
             else:
                 os.preadv(files[number], [memoryview(memory)[at : at + _REQUEST]], offset)
 
-        threads = max(_core.cores(), _QUEUE_DEPTH if way == "direct" else 1)
+        threads = max(_core.cores(), int(depth or 1))
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(read, range(len(requests))))
     return time.perf_counter() - start

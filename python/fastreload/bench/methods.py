@@ -24,6 +24,8 @@ class Row:
     asleep_bytes: int | None = None
     #: The most memory that one worker held during a wake, above what it kept afterwards.
     extra_wake_bytes: int | None = None
+    #: The most that one worker read from storage in a cold wake, as a multiple of its weights.
+    cold_read_share: float | None = None
     image_bytes: int | None = None
     #: The lowest share of bytes that were as before the first sleep.
     matching: float | None = None

@@ -32,10 +32,12 @@ class Probe:
         with ThreadPoolExecutor() as pool:
             return dict(zip(tensors, pool.map(_fingerprint, tensors.values()), strict=True))
 
-    def probe_process(self) -> tuple[int, str]:
-        """The worker's process id, and the name of its device."""
-        is_gpu = self.device.type == "cuda"
-        return os.getpid(), torch.cuda.get_device_name(self.device) if is_gpu else "CPU"
+    def probe_process(self) -> tuple[int, str, int]:
+        """The worker's process id, the name of its device, and the bytes of its parameters."""
+        name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
+        models = [m for m in (self.get_model(), self.get_draft_model()) if m is not None]
+        storages = [p.untyped_storage() for model in models for p in model.parameters()]
+        return os.getpid(), name, sum({s.data_ptr(): s.nbytes() for s in storages}.values())
 
 
 def acceptance(llm: Any) -> tuple[int, int]:

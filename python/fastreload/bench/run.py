@@ -103,17 +103,27 @@ class _Turn:
         row, pids = self.row, self.facts.worker_pids
         machine.set_cache([*files, *map(Path, self._images)], mode)
         if is_timed:
+            if self.facts.device == "CPU":
+                machine.back_free_pages(sum(path.stat().st_size for path in files))
             row.wake_seconds.setdefault(mode, []).append(self._engine.wake())
+            self._engine.settle()
             row.later_sleep_seconds.append(self._engine.sleep())
         else:
+            before = list(map(machine.disk_bytes, pids))
             with machine.extra_memory(pids, self._note_extra):
                 self._engine.wake()
+                after = list(map(machine.disk_bytes, pids))
+                self._engine.settle()
+            if mode == "cold":
+                amounts = zip(before, after, self.facts.worker_bytes, strict=True)
+                row.cold_read_share = max((now - was) / share for was, now, share in amounts)
             self._compare()
             self._engine.sleep()
         row.asleep_bytes = sum(map(machine.memory_bytes, pids))
 
     def finish(self) -> None:
         self._engine.wake()
+        self._engine.settle()
         self._compare()
         if self._tokens:
             self.row.tokens_per_second, self.row.acceptance = self._engine.decode(self._tokens)

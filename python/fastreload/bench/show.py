@@ -37,6 +37,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "later_sleep_seconds": ("later\nsleep, s", lambda seconds: f"{median(seconds):.2f}"),
     "asleep_bytes": ("asleep,\nMiB", _mebibytes),
     "extra_wake_bytes": ("+ to wake,\nMiB", _mebibytes),
+    "cold_read_share": ("cold read\n/ weights", "{:.2f}".format),
     "matching": ("bytes\nmatching", _share),
     "acceptance": ("drafts\naccepted", _share),
     "tokens_per_second": ("decode,\ntokens/s", "{:.1f}".format),
