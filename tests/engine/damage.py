@@ -1,5 +1,7 @@
 """Ways to spoil a shard. Each returns what the error must name."""
 
+import os
+
 import torch
 from safetensors.torch import load, save
 
@@ -31,6 +33,14 @@ def with_a_flipped_bit(shard):
     """Still a sound checkpoint, but no longer the one that was loaded."""
     _edit(shard, lambda tensors: tensors[TENSOR].view(torch.uint8)[0, :1].bitwise_xor_(1))
     return shard.name
+
+
+def with_the_same_size_and_time(shard):
+    was = shard.stat()
+    with shard.open("r+b") as file:
+        file.seek(8 + int.from_bytes(file.read(8), "little"))
+        file.write(bytes(16))
+    os.utime(shard, ns=(was.st_atime_ns, was.st_mtime_ns))
 
 
 def _edit(shard, change):

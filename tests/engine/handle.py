@@ -1,8 +1,10 @@
 """A shared engine, as a test sees it."""
 
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
+from engine.async_host import AsyncHost
 from engine.host import Host
 from fastreload.bench.child import Child
 from models import checkpoints
@@ -23,9 +25,16 @@ class Engine:
             kwargs |= {"load_format": "fastreload", "model_loader_extra_config": options}
         self.has_drafter = "speculative_config" in kwargs
         self.log = folder / "engine.log"
-        self._child = Child(self.log, Host, kwargs, setup.apart)
-        self.decoded = self.decode()
-        self.original = self.tensors()
+        self.is_mendable = setup.flags != "stock"
+        host = AsyncHost if "data_parallel_size" in kwargs else Host
+        self._child = Child(self.log, host, kwargs, setup.apart)
+        try:
+            self.ranks = len(self.rpc("usage"))
+            self.decoded = setup.decodes and self.decode()
+            self.original = self.tensors()
+        except BaseException:
+            self.close()
+            raise
 
     def __getattr__(self, name):
         return getattr(self._child, name)
@@ -34,11 +43,12 @@ class Engine:
         return self.collective_rpc(method, args=args, kwargs=kwargs)
 
     def ask(self, method, **kwargs):
-        """The first rank's report, once all are seen to agree."""
+        """The first failure or the first report, once each engine's ranks are seen to agree."""
         reports = self.rpc(method, **kwargs)
-        assert [report["rank"] for report in reports] == list(range(len(reports)))
-        assert len({(report["ok"], report["error"]) for report in reports}) == 1
-        return reports[0]
+        assert len({(report["engine"], report["rank"]) for report in reports}) == self.ranks
+        verdicts = {(report["engine"], report["ok"], report["error"]) for report in reports}
+        assert len(verdicts) == len({report["engine"] for report in reports})
+        return min(reports, key=lambda report: report["ok"])
 
     def reload(self, **kwargs):
         report = self.ask("fastreload_reload", **kwargs)
@@ -66,18 +76,30 @@ class Engine:
         """Saves `source`'s files over the engine's checkpoint, in place."""
         shutil.copytree(source, self.folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
 
+    @contextmanager
+    def full_disk(self, rank):
+        # Or the limit would stop the log too.
+        self.log.write_bytes(b"")
+        self.rpc("fill_disk", rank % self.ranks, True)
+        try:
+            yield
+        finally:
+            self.rpc("fill_disk", rank % self.ranks, False)
+
     def images(self):
         return sorted(self.cache.glob("*"))
 
     def assert_as_started(self):
         assert not self.changed()
-        assert self.decode() == self.decoded
+        assert not self.setup.decodes or self.decode() == self.decoded
 
     def mend(self):
         self.install(self.clean)
         self.rpc("discard_as", "ones")
         if self.status()["asleep"]:
             self.wake_up(["weights"])
+        else:
+            self.sleep(0)
         drafter = self.folder / "drafter"
         draft_path = str(drafter) if drafter.exists() else None
         self.reload(path=str(self.shard.parent), draft_path=draft_path, route="stream")

@@ -1,16 +1,36 @@
 """Holds an `LLM` in a process of its own."""
 
 import os
+from pathlib import Path
 
 import fastreload
 from fastreload import cpu
 from fastreload.bench.probe import acceptance
 
 
+def _start_ray():
+    """A cluster of this machine alone, which talks to no other."""
+    # Unless it finds this file, Ray asks the cloud providers' metadata services where it runs.
+    home = Path(os.environ["XDG_CACHE_HOME"])
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    os.environ.update(
+        HOME=str(home),
+        PYTHONPATH=str(Path(__file__).parents[1]),
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    )
+    import ray
+
+    sizes = {"num_cpus": 1, "num_gpus": 2, "object_store_memory": 100 << 20}
+    ray.init("local", include_dashboard=False, _node_ip_address="127.0.0.1", **sizes)
+
+
 class Host:
     def __init__(self, kwargs, apart):
         cpu.activate()
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = str(int(apart))
+        if kwargs.get("distributed_executor_backend") == "ray":
+            _start_ray()
         from engine import repacking, transfer  # noqa: F401
         from vllm import LLM
 
@@ -41,12 +61,14 @@ class Host:
             return core.call_utility("resume_scheduler")
         return core.engine_core.resume_scheduler()
 
-    def decode(self, prompt="10 11 12"):
+    def decode(self, prompt="10 11 12", adapter=None):
         """The next tokens, and how many draft tokens were accepted and proposed."""
         from vllm import SamplingParams
+        from vllm.lora.request import LoRARequest
 
+        lora = adapter and LoRARequest("adapter", 1, adapter)
         before = acceptance(self.llm)
         greedy = SamplingParams(temperature=0, max_tokens=5)
-        [output] = self.llm.generate(prompt, greedy, use_tqdm=False)
+        [output] = self.llm.generate(prompt, greedy, use_tqdm=False, lora_request=lora)
         counts = [now - was for now, was in zip(acceptance(self.llm), before, strict=True)]
         return list(output.outputs[0].token_ids), *counts

@@ -8,6 +8,7 @@ import pytest
 STAGING_BYTES = 100_000
 SMALL = {"staging_bytes": STAGING_BYTES}
 TRANSFER = {"weight_transfer_config": {"backend": "files"}}
+EXPERTS = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
 FIRST_REPORT = {"tensor_parallel_size": 2, "kv_cache_dtype": "fp8", "block_size": 16}
 
 
@@ -20,6 +21,8 @@ class Setup:
     options: dict = field(default_factory=dict)
     #: Whether the engine's core has a process of its own, as it does by default.
     apart: bool = False
+    #: Whether the CPU platform has the kernels to run it.
+    decodes: bool = True
 
 
 SETUPS = {
@@ -39,7 +42,18 @@ SETUPS = {
     "fmt-cast": Setup("mtp", "format", {"dtype": "float32"}),
     "draft-only": Setup("mtp", "format", TRANSFER, {"restore": "draft"}),
     "whole-image": Setup("draft", "format", options={"whole_image": True}),
+    "pipeline": Setup("mtp", "format", {"pipeline_parallel_size": 2}),
+    "experts": Setup("moe", "format", EXPERTS),
+    "ray": Setup("moe", "format", EXPERTS | {"distributed_executor_backend": "ray"}),
+    "dp-dense": Setup("dense", "format", {"data_parallel_size": 2}),
+    "dp-moe": Setup("moe", "format", {"data_parallel_size": 2, "enable_expert_parallel": True}),
+    "lora": Setup("dense", "format", {"enable_lora": True}),
+    "mla": Setup("mla", "format", decodes=False),
+    "hybrid": Setup("hybrid", "format", decodes=False),
+    "multimodal": Setup("multimodal", "format"),
 }
+DATA_PARALLEL = ["dp-dense", "dp-moe"]
+MANY_RANKS = ["pipeline", "experts", "ray", *DATA_PARALLEL]
 EXTENSION = [name for name in SETUPS if name.startswith("ext-")]
 FORMAT = [name for name in SETUPS if name.startswith("fmt-")]
 

@@ -120,13 +120,9 @@ def test_a_checkpoint_that_was_replaced_or_deleted_changes_nothing(engine):
 def test_a_sleep_that_cannot_save_discards_nothing(engine, rank):
     engine.rpc("overwrite", "", rank)
     updated = engine.tensors()
-    engine.log.write_bytes(b"")
-    engine.rpc("fill_disk", rank, True)
-    try:
-        with pytest.raises(ChildError, match=r"cannot be saved in .* File too large"):
-            engine.sleep(2)
-    finally:
-        engine.rpc("fill_disk", rank, False)
+    full = pytest.raises(ChildError, match=r"cannot be saved in .* File too large")
+    with engine.full_disk(rank), full:
+        engine.sleep(2)
     assert not engine.changed(updated)
     engine.wake_up()
     assert not engine.is_sleeping()

@@ -123,7 +123,7 @@ def test_wake_refuses_files_that_changed_during_the_sleep(engine):
 @on("ext-tp2", "fmt-repacked", "fmt-tp2")
 @pytest.mark.parametrize("rank", [0, -1])
 def test_a_load_that_stops_half_way_on_one_rank_pauses_until_a_retry(engine, rank):
-    engine.rpc("break_loading", rank, 6)
+    engine.rpc("break_loading", rank % engine.ranks, 6)
     report = engine.ask("fastreload_reload", path=str(engine.other / "target"))
     assert "the loader broke" in report["error"]
     assert engine.status()["models"]["target"]["state"] == "failed"

@@ -5,16 +5,31 @@ import os
 import resource
 import signal
 import zlib
+from contextlib import suppress
 from pathlib import Path
 
 import torch
-from fastreload import WorkerExtension
+from fastreload import WakeError, WorkerExtension
 from fastreload.bench.machine import memory_bytes
-from fastreload.bench.probe import Probe
+from fastreload.bench.probe import Probe, fingerprint
 from safetensors.torch import load_file
 
 
 class Tools(Probe):
+    def _is(self, rank):
+        """Ranks count through all data-parallel engines."""
+        config = self.parallel_config
+        return rank == config.data_parallel_index * config.world_size + self.rank
+
+    def probe_attributes(self):
+        """The hash of each tensor that is a plain attribute."""
+        return {
+            f"{prefix}.{name}": fingerprint(value)[:1]
+            for prefix, module in self.get_model().named_modules()
+            for name, value in vars(module).items()
+            if isinstance(value, torch.Tensor) and name != "kv_cache"
+        }
+
     def discard_as(self, mode):
         self.sleep_mode_backend.mode = mode
 
@@ -48,17 +63,41 @@ class Tools(Probe):
             del model.load_weights
             return stock(some_of(pairs))
 
-        if rank % self.parallel_config.world_size == self.rank:
+        if self._is(rank):
             model.load_weights = load_weights
 
     def fill_disk(self, rank, is_full):
         """A limit on file size fails a write as a full disk does."""
-        if rank % self.parallel_config.world_size == self.rank:
+        if self._is(rank):
             signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
             unlimited = resource.RLIM_INFINITY
             resource.setrlimit(
                 resource.RLIMIT_FSIZE, (1 << 18 if is_full else unlimited, unlimited)
             )
+
+    def break_reads(self, rank, file, is_broken):
+        """Every descriptor of the file becomes one that cannot be read."""
+        for link in list(Path("/proc/self/fd").iterdir()) if self._is(rank) else ():
+            with suppress(FileNotFoundError):
+                if link.readlink() == Path(file):
+                    other = os.open(file, os.O_WRONLY if is_broken else os.O_RDONLY)
+                    os.dup2(other, int(link.name), inheritable=False)
+                    os.close(other)
+
+    def break_beginning(self, rank):
+        """The next update fails its first check."""
+        weights = self._fastreload
+
+        def look():
+            del weights.look
+            raise WakeError("the check broke")
+
+        if self._is(rank):
+            weights.look = look
+
+    def die_in_wake(self, rank):
+        if self._is(rank):
+            self._fastreload.device.replay = lambda _: os.kill(os.getpid(), signal.SIGKILL)
 
     def usage(self):
         gc.collect()

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from fastreload.engine.releases import finish_reload, start_reload
 from safetensors.torch import load_file
 from vllm.distributed.weight_transfer import base
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
-from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 
 
 @dataclass

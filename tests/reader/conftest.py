@@ -4,7 +4,6 @@ import sys
 import textwrap
 
 import pytest
-
 from fastreload import Checkpoint, CheckpointError
 from fastreload.cli import main
 from reader.samples import FIRST, SECOND, reference, save, weights

@@ -5,10 +5,9 @@ import math
 import os
 
 import torch
+from fastreload import Checkpoint
 from safetensors import safe_open
 from safetensors.torch import save_file
-
-from fastreload import Checkpoint
 
 INDEX = "model.safetensors.index.json"
 FIRST, SECOND = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"

@@ -7,7 +7,6 @@ import subprocess
 import sys
 
 import pytest
-
 from fastreload import Checkpoint, CheckpointError, _core
 from fastreload.catalog import Catalog
 from fastreload.device.memory import Lazy

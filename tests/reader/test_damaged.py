@@ -4,7 +4,6 @@ import json
 import os
 
 import pytest
-
 from fastreload import CheckpointError
 from fastreload.files import Location
 from reader.samples import (

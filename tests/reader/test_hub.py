@@ -5,9 +5,8 @@ import shutil
 
 import huggingface_hub
 import pytest
-from huggingface_hub.utils import filter_repo_objects
-
 from fastreload import Checkpoint, CheckpointError
+from huggingface_hub.utils import filter_repo_objects
 from reader.samples import FIRST, INDEX, SECOND, exactly, read, reference, save, save_index, weights
 
 REPO = "org/model"

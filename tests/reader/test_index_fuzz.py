@@ -5,11 +5,10 @@ import os
 import tempfile
 from pathlib import Path
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
-
 from fastreload import Checkpoint, CheckpointError
 from fastreload.files import Location
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from reader.samples import INDEX, entry, packed
 
 #: CI runs the same few examples each time. Set FUZZ_EXAMPLES for a long, random run.

@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 import pytest
-
 from fastreload.split import is_draft_name
 from reader.samples import FIRST, SECOND, noise, packed, save, weights
 

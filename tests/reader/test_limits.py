@@ -4,7 +4,6 @@ import json
 import os
 
 import pytest
-
 from fastreload import Checkpoint
 from reader.samples import INDEX, entry, packed, read, save_index
 
@@ -25,7 +24,8 @@ def cost(python):
             from fastreload.files import locate
 
             def peak():
-                return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
+                status = open("/proc/self/status").read()
+                return int(re.search(r"VmHWM:\\s*(\\d+)", status)[1]) << 10
 
             before = peak()
             try:

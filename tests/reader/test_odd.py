@@ -6,7 +6,6 @@ import shutil
 
 import pytest
 import torch
-
 from fastreload.catalog import Catalog
 from fastreload.files import Location
 from reader.samples import (

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from fastreload import Checkpoint, CheckpointError
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
-from fastreload import Checkpoint, CheckpointError
 from reader.samples import (
     DTYPES,
     FIRST,

@@ -66,7 +66,7 @@ def memory_bytes(pid: int, kind: str = "VmRSS") -> int:
 
 @contextmanager
 def extra_memory(pids: Sequence[int], report: Callable[[int], None]) -> Iterator[None]:
-    """Reports the most private or shared memory that a process held inside, above what it ends with."""
+    """Reports the most memory, files aside, that a process held inside above what it ends with."""
     peaks, done = dict.fromkeys(pids, 0), threading.Event()
 
     def held(pid: int) -> int:

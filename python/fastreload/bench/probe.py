@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 
-def _fingerprint(tensor: torch.Tensor) -> tuple[str, int, int]:
+def fingerprint(tensor: torch.Tensor) -> tuple[str, int, int]:
     data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
     return hashlib.sha256(data.numpy().data).hexdigest(), tensor.data_ptr(), tensor.nbytes
 
@@ -30,7 +30,7 @@ class Probe:
             for name, tensor in chain(model.named_parameters(), model.named_buffers())
         }
         with ThreadPoolExecutor() as pool:
-            return dict(zip(tensors, pool.map(_fingerprint, tensors.values()), strict=True))
+            return dict(zip(tensors, pool.map(fingerprint, tensors.values()), strict=True))
 
     def probe_process(self) -> tuple[int, str, int]:
         """The worker's process id, the name of its device, and the bytes of its parameters."""

@@ -25,11 +25,12 @@ async def wake_async(llm: Any) -> Report:
 
 def wake_steps(llm: Any) -> Steps:
     first = yield from call(llm, "_fastreload_restore")
-    if "weights" in first["sleeping_tags"]:
+    if any("weights" in rank["sleeping_tags"] for rank in first["ranks"]):
         yield from _waking(lambda: llm.wake_up(["weights"]))
     status = yield from call(llm, "fastreload_status")
     # After level 1, or on an engine that was awake, the last report is of some earlier wake.
-    report = merged([r["last"] if first["restores"] else _idle(r) for r in status["ranks"]])
+    ranks = zip(first["ranks"], status["ranks"], strict=True)
+    report = merged([now["last"] if was["restores"] else _idle(now) for was, now in ranks])
     if refusal := next(filter(None, (rank["refusal"] for rank in status["ranks"])), None):
         raise WakeError(refusal, report | {"ok": False, "error": refusal})
     yield from resume(llm)
@@ -69,17 +70,19 @@ def call(llm: Any, method: str, **kwargs: Any) -> Steps:
 
 def merged(reports: list[Report]) -> Report:
     """The first rank's report, or the first failure, with all of them under `ranks`."""
-    report = {**next((r for r in reports if not r["ok"]), reports[0]), "ranks": reports}
+    # A data-parallel engine that was already awake has nothing to verify.
+    busy = [report for report in reports if report.get("route")] or reports
+    report = {**next((r for r in reports if not r["ok"]), busy[0]), "ranks": reports}
     for key, combine in (("seconds", max), ("bytes_read", sum), ("verified", all)):
         if key in report:
-            report[key] = combine(rank[key] for rank in reports)
+            report[key] = combine(rank.get(key, 0) for rank in busy)
     return report
 
 
 def _idle(status: Report) -> Report:
     """The report of a wake that had nothing to restore."""
     nothing = {"route": None, "verified": False, "seconds": 0.0, "bytes_read": 0}
-    return {key: status[key] for key in ("ok", "error", "rank", "models")} | nothing
+    return {key: status[key] for key in ("ok", "error", "engine", "rank", "models")} | nothing
 
 
 def run(steps: Steps) -> Report:
@@ -97,6 +100,10 @@ def run(steps: Steps) -> Report:
 
 
 async def run_async(steps: Steps) -> Report:
+    from fastreload.engine import data_parallel
+
+    # `VLLM_PLUGINS` may have left our plugin out of this process.
+    data_parallel.install()
     try:
         step = next(steps)
         while True:

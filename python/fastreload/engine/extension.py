@@ -69,12 +69,18 @@ class WorkerExtension:
 
         return update.step(self._fastreload, step, **arguments)
 
-    def _fastreload_refusal(self) -> str | None:
-        return self._fastreload.refusal()
+    def _fastreload_refusal(self, in_step: bool = False) -> str | None:
+        """With `in_step`, every engine of a data-parallel group must make this call."""
+        weights = self._fastreload
+        refusals = weights.ranks.gather(weights.refusal(), across_engines=in_step)
+        return next(filter(None, refusals), None)
+
+    def _fastreload_failure(self, error: str) -> dict[str, Any]:
+        return self._fastreload.reports.make(error)
 
 
 # `VLLM_PLUGINS` may leave our plugin out, but a worker still imports its extension.
 if "vllm.v1.worker.worker_base" in sys.modules:
     from fastreload.engine import plugin
 
-    plugin.register()
+    plugin.require()

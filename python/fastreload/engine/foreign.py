@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 
+from fastreload.engine import releases
 from fastreload.engine.model import Model, State
 from fastreload.engine.ranks import Agreed
 from fastreload.engine.state import Weights
@@ -49,7 +50,7 @@ def _write(weights: Weights, models: list[Model], stock: Callable[[], object]) -
         # Also on the ranks that did not fail, which would wait for the rest.
         if worker._weight_update_active:
             with suppress(Exception):
-                worker._end_weight_update(refresh=False)
+                releases.end_transfer(worker)
         for model in models:
             model.loading().abandon()
             _fail(model, str(error))

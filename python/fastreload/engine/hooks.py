@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
+from fastreload.engine import support
 from fastreload.engine.extension import WorkerExtension
 from fastreload.engine.options import LOAD_FORMAT, Options
 from fastreload.errors import WakeError
@@ -19,20 +20,27 @@ def install() -> None:
 
     @wraps(stock)
     def init_device(wrapper: Any) -> None:
-        stock(wrapper)
         worker = wrapper.worker
-        if worker.load_config.load_format == LOAD_FORMAT:
+        is_format = worker.load_config.load_format == LOAD_FORMAT
+        if not (is_format or isinstance(worker, WorkerExtension)):
+            stock(wrapper)
+            return
+        if is_format:
             Options.parse(worker.load_config.model_loader_extra_config)
+        support.check_config(worker.vllm_config)
+        stock(wrapper)
+        support.check_release(worker)
+        try:
             _attach(worker)
-        elif isinstance(worker, WorkerExtension):
-            _attach(worker)
+        except (ImportError, AttributeError) as error:
+            raise support.unsupported_release(error) from error
 
     WorkerWrapperBase.init_device = init_device
 
 
 def _attach(worker: Any) -> None:
-    # Imported late, since they import much of vLLM.
-    from fastreload.engine import foreign, reload
+    # Imported late, since they import much of vLLM, but before a wake could find one lacking.
+    from fastreload.engine import foreign, reload, update  # noqa: F401
     from fastreload.engine.ranks import Agreed
     from fastreload.engine.state import Weights
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.nn import Module
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
-from vllm.model_executor.model_loader.reload import layerwise, lifecycle
-from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
+from vllm.model_executor.model_loader.reload import layerwise
 
+from fastreload.engine import releases
 from fastreload.engine.layers import Layers, is_optional, parameters, stand_ins
 from fastreload.restore.effects import Pair
 
@@ -63,7 +63,7 @@ class Loading:
             for parameter in (p for layer in new for p in parameters(layer).values()):
                 if is_optional(parameter):
                     parameter.fill_(_KV_SCALE_PLACEHOLDER)
-            lifecycle.start_reload(_Selection([layer for layer in new if layer in self._staged]))
+            releases.start_reload(_Selection([layer for layer in new if layer in self._staged]))
 
     def feed(self, pairs: Iterable[Pair]) -> None:
         with self._context(), stand_ins(self._layers.shared):
@@ -73,11 +73,11 @@ class Loading:
         opened = [layer for layer in self._layers.own if layer in self._open]
         with self._context():
             staged = _Selection([layer for layer in opened if layer in self._staged])
-            lifecycle.finish_reload(staged, self._config, self._device)
+            releases.finish_reload(staged, self._config, self._device)
             for layer in opened:
                 if layer not in self._staged:
                     _process(layer)
-            finalize_model_weights(self._layers.model, self._device)
+            releases.finalize(self._layers.model, self._config, self._device)
             for layer, table, name, _, data in self._pins:
                 now = getattr(layer, table).get(name)
                 if now is not None and _place(now) != _place(data):
@@ -96,7 +96,7 @@ class Loading:
             info.load_numel = 0
         try:
             with self._context():
-                lifecycle.finish_reload(_Selection(layers), self._config, self._device)
+                releases.finish_reload(_Selection(layers), self._config, self._device)
         finally:
             self._unpin()
 

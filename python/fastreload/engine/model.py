@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from vllm.config import set_current_vllm_config
-from vllm.model_executor.layers.quantization.online import lm_head
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from fastreload.device import Device
+from fastreload.engine import releases
 from fastreload.engine.layers import Layers
 from fastreload.engine.loading import Loading
 from fastreload.engine.origin import Origin
@@ -173,8 +173,5 @@ class Model:
             stack.enter_context(set_current_vllm_config(self._worker.vllm_config))
             stack.enter_context(set_default_torch_dtype(self.origin.config.dtype))
             if self._target:
-                stack.enter_context(self._worker.model_runner.draft_context())
-                # A quantized copy of the target's head is derived, not loaded.
-                lm_head.share_source_lm_heads(self.module)
-                stack.callback(lm_head.restore_quantized_lm_heads, self.module, refresh=False)
+                stack.enter_context(releases.draft_context(self._worker.model_runner, self.module))
             yield

@@ -1,22 +1,42 @@
 """The `vllm.general_plugins` entry point."""
 
+from typing import Any
+
+from fastreload.engine.options import LOAD_FORMAT
+from fastreload.engine.support import unsupported_release
+
 _is_registered = False
+#: Why this vLLM could not be wrapped.
+_problem: Exception | None = None
 
 
 def register() -> None:
-    """Changes nothing for an engine that names neither the load format nor the extension."""
-    global _is_registered
+    """Changes nothing for an engine that names neither flag, and never fails one."""
+    global _is_registered, _problem
     # Set first: importing the extension comes back here.
     if _is_registered:
         return
     _is_registered = True
 
-    from vllm.model_executor.model_loader import register_model_loader
+    from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
 
-    from fastreload.engine import guard, hooks
-    from fastreload.engine.loader import Loader
-    from fastreload.engine.options import LOAD_FORMAT
+    try:
+        from fastreload.engine import data_parallel, guard, hooks
+        from fastreload.engine.loader import Loader
 
-    register_model_loader(LOAD_FORMAT)(Loader)
-    hooks.install()
-    guard.install()
+        hooks.install()
+        guard.install()
+        data_parallel.install()
+    except (ImportError, AttributeError) as error:
+        _problem = error
+        refusing = type("Refusing", (BaseModelLoader,), {"__new__": require})
+        register_model_loader(LOAD_FORMAT)(refusing)
+    else:
+        register_model_loader(LOAD_FORMAT)(Loader)
+
+
+def require(*_: Any) -> None:
+    """For an engine that opted in."""
+    register()
+    if _problem:
+        raise unsupported_release(_problem) from _problem

@@ -4,9 +4,8 @@ import os
 from collections.abc import Callable
 
 import torch
-from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
 
-from fastreload.engine import foreign, stream
+from fastreload.engine import foreign, releases, stream
 from fastreload.engine.model import State
 from fastreload.engine.report import Outcome
 from fastreload.engine.state import Weights
@@ -74,9 +73,7 @@ def _paths(
 def _jobs(weights: Weights, paths: dict[str, str | None]) -> list[stream.Job]:
     weights.check_mapped()
     weights.check_idle()
-    for module in weights.models[0].module.modules():
-        if isinstance(module, WeightReloadValidator):
-            module.validate_weight_reload()
+    releases.validate_reload(weights.models[0].module)
     jobs: list[stream.Job] = []
     for model in weights.models:
         if model.role in paths:

@@ -52,8 +52,8 @@ class Totals:
 
 
 class Reports:
-    def __init__(self, rank: int, models: list["Model"], local_ranks: int) -> None:
-        self._rank, self._models, self._local_ranks = rank, models, local_ranks
+    def __init__(self, identity: Report, models: list["Model"], local_ranks: int) -> None:
+        self._identity, self._models, self._local_ranks = identity, models, local_ranks
         self.last: Report | None = None
         #: The route by which the weights last arrived.
         self.last_route: str | None = None
@@ -63,7 +63,7 @@ class Reports:
 
     def make(self, error: str | None = None, **fields: Any) -> Report:
         models = {model.role: model.summary() for model in self._models}
-        return {"ok": not error, "error": error, "rank": self._rank, "models": models, **fields}
+        return {"ok": not error, "error": error, **self._identity, "models": models, **fields}
 
     @contextmanager
     def recording(self, operation: str, start: float | None = None) -> Iterator[Outcome]:

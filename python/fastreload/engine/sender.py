@@ -57,7 +57,7 @@ def _steps(llm: Any, engine: Any, source: Source, mode: str) -> Steps:
     if status["level"] == 1 and not status["mapped"]:
         # The checks may need to see the weights.
         yield lambda: llm.wake_up(["weights"])
-    begun = yield from step("begin", entries=entries, path=path)
+    begun = yield from _begin(llm, entries, path)
     try:
         is_here = all(rank["process"] == shared.process() for rank in begun["ranks"])
         if was_serving:
@@ -85,6 +85,17 @@ def _steps(llm: Any, engine: Any, source: Source, mode: str) -> Steps:
         raise
     yield from client.resume(llm)
     return report
+
+
+def _begin(llm: Any, entries: object, path: str | None) -> Steps:
+    try:
+        return (yield from _step(llm, "begin", entries=entries, path=path))
+    except WakeError as error:
+        # Another data-parallel engine may have begun. If none has, the open update is not ours.
+        if error.report and any(rank["ok"] for rank in error.report["ranks"]):
+            with suppress(WakeError):
+                yield from _step(llm, "abort", error=sentence(error))
+        raise
 
 
 def _step(llm: Any, step: str, **arguments: Any) -> Steps:

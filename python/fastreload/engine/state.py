@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 from vllm.model_executor.model_loader.utils import get_draft_load_config
 
 from fastreload import device as devices
-from fastreload.engine import replay, stream
+from fastreload.engine import releases, replay, stream
 from fastreload.engine.model import Model, State
 from fastreload.engine.options import LOAD_FORMAT, Options
 from fastreload.engine.origin import Origin
 from fastreload.engine.ranks import Agreed, Ranks
 from fastreload.engine.report import Outcome, Reports
 from fastreload.errors import WakeError
+from fastreload.restore.attributes import Attributes
 
 if TYPE_CHECKING:
     from fastreload.engine.update import Update
@@ -47,7 +48,10 @@ class Weights:
             (speculative.method, speculative.model) == ("mtp", config.model_config.model)
         )
         self.has_drafter = bool(self.ranks.union([m.role for m in self.models[1:]]))
-        self.reports = Reports(worker.rank, self.models, self.options.limits(config).local_ranks)
+        identity = {"engine": config.parallel_config.data_parallel_index, "rank": worker.rank}
+        self.reports = Reports(identity, self.models, self.options.limits(config).local_ranks)
+        losing = [] if releases.sleep_keeps_attributes(worker) else self.models
+        self._attributes = Attributes((model.module for model in losing), worker.device)
 
         #: The roles that vLLM's own `wake_up` brings back.
         self._replayed = _REPLAYED[self.options.restore] if is_format else ()
@@ -65,12 +69,15 @@ class Weights:
     def sleep(self, level: int, stock_sleep: Callable[[int], None]) -> None:
         totals, start = self.reports.totals["sleep"], time.perf_counter()
         try:
-            self.ranks.together(self.check_idle)
+            self.ranks.together(self.check_idle, across_engines=True)
             if level == 2 and self.is_mapped:
-                self.ranks.together(self._record)
+                self.ranks.together(self._record, across_engines=True)
             stock_sleep(level)
         except Exception:
             totals.failures += 1
+            if self.is_mapped:
+                # Or a later wake from level 1 would bring back these older bytes.
+                self._attributes.put_back()
             raise
         totals.add(level, time.perf_counter() - start)
         self.level = level
@@ -82,6 +89,7 @@ class Weights:
                 model.become(State.DISCARDED)
 
     def _record(self) -> None:
+        self._attributes.save()
         for model in self.models:
             _, touched = model.settle()
             if model.state is State.VALID:
@@ -99,13 +107,14 @@ class Weights:
         maps_now = "weights" in waking and not self.is_mapped
         if maps_now:
             stock_wake_up(["weights"])
+            self._attributes.put_back()
             self.is_mapped = True
         if maps_now or is_resuming:
             # Waking the weights alone does not fail, since a reload may follow.
             with suppress(Agreed):
                 self._restore()
         if is_resuming:
-            self.ranks.together(self._check_valid)
+            self.ranks.together(self._check_valid, across_engines=True)
         if waking != {"weights"}:
             stock_wake_up(tags and [tag for tag in tags if tag != "weights"])
         self.sleeping_tags -= waking

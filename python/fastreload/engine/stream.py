@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from vllm.v1.worker.gpu_worker import kv_cache_lent_for_weight_update
 
 from fastreload.catalog import Catalog
 from fastreload.device import Device
+from fastreload.engine import releases
 from fastreload.engine.model import Model, State
 from fastreload.engine.ranks import Agreed, Ranks
 from fastreload.engine.report import Outcome
@@ -75,7 +75,7 @@ def _load(
     with loading(worker, device), stream(feeds, device) as streams:
         for job, pairs in zip(jobs, streams, strict=True):
             job.model.load(pairs, in_place)
-    refresh(worker)
+    releases.refresh(worker)
     outcome.bytes_read += sum(feed.bytes_read for feed in feeds)
     outcome.cold += [feed.catalog.core for feed in feeds if feed.uncached_bytes]
     return [(job, job.model.live_digests()) for job in jobs]
@@ -84,26 +84,14 @@ def _load(
 @contextmanager
 def loading(worker: Any, device: Device) -> Iterator[None]:
     """What vLLM does around a reload of its own, for the whole worker."""
-    runner, threads = worker.model_runner, torch.get_num_threads()
+    threads = torch.get_num_threads()
     # vLLM leaves torch one thread, and on a CPU the copies are torch's.
     torch.set_num_threads(max(threads, device.limits.threads if worker.device.type == "cpu" else 1))
     try:
-        with kv_cache_lent_for_weight_update(
-            getattr(runner, "extensible_kv_cache", None),
-            worker.get_model(),
-            reclaimable=worker._kv_cache_reclaimable,
-            fail_if_short=True,
-        ):
+        with releases.kv_cache_lent(worker):
             yield
     finally:
         torch.set_num_threads(threads)
-
-
-def refresh(worker: Any) -> None:
-    """Drops what the worker has derived from the old weights."""
-    worker.model_runner.on_target_weights_replaced()
-    worker.model_runner.reset_encoder_cache()
-    worker.model_runner.reset_mm_cache()
 
 
 def _wrong(job: Job, found: torch.Tensor) -> list[str]:

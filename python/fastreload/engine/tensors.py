@@ -95,7 +95,8 @@ def share(step: Step, pairs: Iterator[Described], limit: int) -> Steps:
 
 def _share_large(step: Step, entry: Entry, tensor: torch.Tensor, shared: Shared) -> Steps:
     row = entry.nbytes // len(tensor)
-    if row <= shared.nbytes and (yield from step("can_split", entry=list(entry)))["can_split"]:
+    ranks = (yield from step("can_split", entry=list(entry)))["ranks"]
+    if row <= shared.nbytes and all(rank["can_split"] for rank in ranks):
         count = max(min(shared.nbytes, _BATCH_BYTES) // row, 1)
         for first in range(0, len(tensor), count):
             rows = tensor[first : first + count]

@@ -9,7 +9,7 @@ import torch
 
 from fastreload.catalog import Catalog, Entry
 from fastreload.device import memory
-from fastreload.engine import fit, stream
+from fastreload.engine import fit, releases, stream
 from fastreload.engine.model import Model, State
 from fastreload.engine.ranks import Agreed
 from fastreload.engine.report import Report
@@ -109,7 +109,7 @@ class Update:
         [known] = _entries([entry])
         uses = fit.uses(self._weights, [known]).items()
         can = all(self._rewrites[model].can_split(known, used[0]) for model, used in uses if used)
-        return self._weights.reports.make(can_split=all(self._weights.ranks.gather(can)))
+        return self._weights.reports.make(can_split=can)
 
     def load_rows(self, entry: Listed, part: Listed, first: int) -> None:
         """`part` is the rows of `entry` from `first` on."""
@@ -136,7 +136,7 @@ class Update:
             with stream.loading(weights.worker, weights.device):
                 for rewrite in self._rewrites.values():
                     rewrite.finish()
-            stream.refresh(weights.worker)
+            releases.refresh(weights.worker)
 
         self._together(finish)
         for rewrite in self._rewrites.values():

@@ -1,0 +1,49 @@
+//! Any pieces are refused, or replay inside their storages and give the digests of what they wrote.
+#![no_main]
+
+use std::io::Write;
+use std::sync::{Arc, LazyLock};
+
+use fastreload_core::{CHUNK, File, Piece, Plan, ReadOptions, digest, file_digests, replay};
+
+const GUARD: usize = 64;
+const OPTIONS: ReadOptions = ReadOptions { threads: 2, direct: true };
+
+static FILE: LazyLock<Arc<File>> = LazyLock::new(|| {
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    file.write_all(&(0..4 * CHUNK).map(|at| (at % 251) as u8).collect::<Vec<_>>()).unwrap();
+    Arc::new(File::open(file.path()).unwrap())
+});
+
+/// Near a multiple of half a chunk, or near the largest number.
+fn number([halves, off]: [u8; 2]) -> u64 {
+    (u64::from(halves % 6) * CHUNK / 2).wrapping_add_signed(i64::from(off as i8 % 3))
+}
+
+type Drawn = (u8, [[u8; 2]; 3]);
+
+libfuzzer_sys::fuzz_target!(|input: ([[u8; 2]; 2], Vec<Drawn>)| {
+    let sizes = input.0.map(|size| number(size).min(3 * CHUNK));
+    let piece = |(storage, numbers): Drawn| {
+        let [offset, at, len] = numbers.map(number);
+        Piece { file: usize::from(storage == 0xFF), offset, storage: storage as usize % 3, at, len }
+    };
+    let pieces = input.1.into_iter().map(piece).collect();
+    let Ok(plan) = Plan::new(vec![FILE.clone()], sizes.to_vec(), pieces) else { return };
+
+    let mut storages = sizes.map(|size| vec![0xFF_u8; size as usize + GUARD]);
+    let addresses = storages.each_mut().map(|storage| storage.as_mut_ptr() as usize);
+    // SAFETY: each storage has at least the plan's size, and nothing else uses it.
+    let replayed = unsafe { replay(&[(&plan, &addresses)], OPTIONS, &mut || Ok(())) }.unwrap();
+
+    let mut chunks = vec![];
+    for (storage, size) in storages.iter().zip(sizes) {
+        let (own, guard) = storage.split_at(size as usize);
+        assert_eq!(guard, [0xFF; GUARD]);
+        chunks.extend(own.chunks(CHUNK as usize));
+    }
+    let expected = |(chunk, covered): (&[u8], bool)| if covered { digest(chunk) } else { 0 };
+    let digests: Vec<_> = chunks.into_iter().zip(plan.covered()).map(expected).collect();
+    assert_eq!(replayed.digests[0], digests);
+    assert_eq!(file_digests(&plan, OPTIONS, &mut || Ok(())).unwrap(), digests);
+});

@@ -1,0 +1,67 @@
+"""State that no checkpoint holds: LoRA slots, and what a model derives from its weights."""
+
+import json
+
+import pytest
+import torch
+from engine import sources
+from engine.setups import on
+from safetensors.torch import save_file
+
+
+def wake_by(route, engine):
+    engine.sleep(2)
+    assert engine.changed() >= engine.named("proj.weight") | engine.named("proj.base_layer.weight")
+    if route == "update":
+        engine.update(sources.mapping, str(engine.shard))
+        return
+    engine.wake_up(["weights"])
+    if route == "stream":
+        engine.rpc("overwrite", "", 1)
+        engine.reload(route="stream")
+    engine.wake_up(["kv_cache"])
+    assert (engine.status()["last"]["route"], engine.status()["last"]["verified"]) == (route, True)
+
+
+@on("mla", "hybrid", "multimodal")
+@pytest.mark.parametrize("route", ["replay", "stream", "update"])
+def test_other_architectures_get_back_every_tensor(engine, route):
+    attributes = engine.rpc("probe_attributes")
+    wake_by(route, engine)
+    engine.assert_as_started()
+    assert engine.rpc("probe_attributes") == attributes
+
+
+@on("mla")
+def test_derived_weights_follow_a_new_checkpoint_through_a_sleep(engine):
+    before = engine.tensors() | engine.rpc("probe_attributes")[0]
+    engine.reload(path=str(engine.other / "target"))
+    after = engine.tensors() | engine.rpc("probe_attributes")[0]
+    derived = [name for name in before if "W_UV" in name]
+    assert derived and all(before[name][0] != after[name][0] for name in derived)
+    engine.sleep(2)
+    engine.wake_up()
+    assert engine.tensors() | engine.rpc("probe_attributes")[0] == after
+
+
+@pytest.fixture(scope="module")
+def adapter(tmp_path_factory):
+    """Strong enough to stop the model from counting."""
+    folder, seeded = tmp_path_factory.mktemp("adapter"), torch.Generator().manual_seed(0)
+    config = {"r": 8, "lora_alpha": 8, "target_modules": ["o_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    name = "base_model.model.model.layers.1.self_attn.o_proj.lora_{}.weight"
+    shapes = {name.format("A"): (8, 256), name.format("B"): (256, 8)}
+    tensors = {name: torch.randn(shape, generator=seeded) for name, shape in shapes.items()}
+    save_file(tensors, folder / "adapter_model.safetensors")
+    return str(folder)
+
+
+@on("lora")
+@pytest.mark.parametrize("route", ["replay", "stream", "update"])
+def test_a_lora_adapter_survives(engine, adapter, route):
+    adapted = engine.decode(adapter=adapter)
+    assert adapted != engine.decoded
+    wake_by(route, engine)
+    assert engine.decode(adapter=adapter) == adapted
+    engine.assert_as_started()
