@@ -1,9 +1,11 @@
 """Tiny models of other architectures, as Transformers makes them. They do not count."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load, save_file
 
 _TEXT: dict[str, Any] = {
     "vocab_size": 512,
@@ -31,7 +33,8 @@ KINDS: dict[str, tuple[str, dict[str, Any]]] = {
         "DeepseekV3ForCausalLM",
         _TEXT
         | {"first_k_dense_replace": 1, "q_lora_rank": 64, "moe_intermediate_size": 128}
-        | {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1},
+        | {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+        | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
     ),
     "hybrid": (
         "Qwen3_5ForCausalLM",
@@ -60,6 +63,11 @@ def write(kind: str, folder: Path, seed: int) -> None:
             parameter.data.add_(torch.rand_like(parameter) / 64)
     model.bfloat16().save_pretrained(folder)
     if kind == "multimodal":
+        # Published checkpoints have a level that Transformers now leaves out, and vLLM needs.
+        shard = folder / "model.safetensors"
+        tensors = load(shard.read_bytes()).items()
+        tower = re.compile(r"(?<=vision_tower\.)(?!vision_model)")
+        save_file({tower.sub("vision_model.", name): tensor for name, tensor in tensors}, shard)
         size = _VISION["image_size"]
         images = transformers.CLIPImageProcessor(size={"shortest_edge": size}, crop_size=size)
         transformers.LlavaProcessor(

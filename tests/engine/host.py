@@ -19,6 +19,8 @@ def _start_ray():
         RAY_USAGE_STATS_ENABLED="0",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     )
+    # Ray would refuse to count GPUs that are hidden.
+    del os.environ["CUDA_VISIBLE_DEVICES"]
     import ray
 
     sizes = {"num_cpus": 1, "num_gpus": 2, "object_store_memory": 100 << 20}
@@ -72,3 +74,13 @@ class Host:
         [output] = self.llm.generate(prompt, greedy, use_tqdm=False, lora_request=lora)
         counts = [now - was for now, was in zip(acceptance(self.llm), before, strict=True)]
         return list(output.outputs[0].token_ids), *counts
+
+
+class Lacking(Host):
+    """On a vLLM that has dropped something which fastreload uses."""
+
+    def __init__(self, kwargs, apart):
+        from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+        del GPUModelRunner.reset_mm_cache
+        super().__init__(kwargs, apart)

@@ -8,19 +8,11 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-from engine.host import Host
+from engine.host import Host, Lacking
 from fastreload import WakeError
 from fastreload.bench.child import Child, ChildError
 from fastreload.engine import support
 from models import checkpoints
-
-
-class Lacking(Host):
-    def __init__(self, kwargs, apart):
-        from vllm.v1.worker.gpu.model_runner import GPUModelRunner
-
-        del GPUModelRunner.reset_mm_cache
-        super().__init__(kwargs, apart)
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,9 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from fastreload import WorkerExtension
 from fastreload.bench.methods import Method
 from fastreload.bench.probe import Probe, acceptance
-from fastreload.engine.extension import WorkerExtension
 from fastreload.errors import WakeError
 
 

@@ -1,7 +1,6 @@
 """The methods that `collective_rpc` reaches."""
 
 import os
-import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -77,10 +76,3 @@ class WorkerExtension:
 
     def _fastreload_failure(self, error: str) -> dict[str, Any]:
         return self._fastreload.reports.make(error)
-
-
-# `VLLM_PLUGINS` may leave our plugin out, but a worker still imports its extension.
-if "vllm.v1.worker.worker_base" in sys.modules:
-    from fastreload.engine import plugin
-
-    plugin.require()

@@ -37,7 +37,7 @@ def _prepare(weights: Weights, models: list[Model]) -> None:
     weights.check_mapped()
     weights.check_idle()
     for model in models:
-        model.survey  # noqa: B018 (it must see the layers before vLLM takes them apart)
+        model.prepare()
         if model.owed is not None:
             _fail(model, model.error)
 

@@ -81,6 +81,12 @@ class Model:
         if not self.storages.is_same(found := self._find_storages()):
             self.storages, self._survey, self._marks = found, None, None
 
+    def prepare(self) -> None:
+        """Call it before anything that may spoil the weights or take the layers apart."""
+        survey = self.survey
+        if self.state is State.VALID:
+            survey.keep_optional()
+
     def become(self, state: State, error: str | None = None) -> None:
         self.state, self.error, self._marks, self.owed = state, error, None, None
 

@@ -13,7 +13,6 @@ _problem: Exception | None = None
 def register() -> None:
     """Changes nothing for an engine that names neither flag, and never fails one."""
     global _is_registered, _problem
-    # Set first: importing the extension comes back here.
     if _is_registered:
         return
     _is_registered = True

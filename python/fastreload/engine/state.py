@@ -94,7 +94,7 @@ class Weights:
             _, touched = model.settle()
             if model.state is State.VALID:
                 model.digests = model.live_digests()
-                model.survey  # noqa: B018 (it must see the weights while they are valid)
+                model.prepare()
                 if model.role in self._replayed:
                     replay.save(model, self.options, self.worker.rank)
             elif touched:

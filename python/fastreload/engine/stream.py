@@ -36,6 +36,7 @@ def run(jobs: list[Job], worker: Any, ranks: Ranks, device: Device) -> Outcome:
     outcome = Outcome("stream", verified=all(job.must_match for job in jobs))
     were = [job.model.state for job in jobs]
     for job in jobs:
+        job.model.prepare()
         job.model.become(State.FAILED)
     try:
         digests = ranks.together(lambda: _load(jobs, worker, device, outcome, in_place=True))

@@ -70,8 +70,15 @@ class Survey:
             for number in self.untouched | self.padded
             if number in self.untouched or storages.sizes[number] <= _KEEP_BYTES
         }
+        optional = map(address, filter(is_optional, layers.model.parameters()))
+        self._optional = {storages.numbers[at] for at in optional if at in storages.numbers}
         #: Their padding may have held anything at start-up, so its digests prove nothing.
         self.zeroed = self.padded - self._kept.keys()
+
+    def keep_optional(self) -> None:
+        """An update that leaves these out must find them as they are now."""
+        for number in self._optional & self._kept.keys():
+            self._kept[number].copy_(self._storages.data[number])
 
     def reset(self, skip: Collection[int] = ()) -> None:
         """Gives defined contents to the bytes that a load will not write."""
