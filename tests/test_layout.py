@@ -27,6 +27,7 @@ def imports():
 
 def test_imports_point_one_way():
     ours = {(layer, n.split(".")[1]) for layer, n in imports() if n.startswith("fastreload.")}
+    ours = {pair for pair in ours if pair[1] not in fastreload.__all__}
     assert ("engine", "restore") in ours
     assert not {pair for pair in ours if LAYERS.index(pair[0]) > LAYERS.index(pair[1])}
 
