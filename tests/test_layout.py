@@ -12,7 +12,13 @@ LAYERS = [
     *("catalog", "files", "index", "cache", "split", "_core", "errors"),
 ]
 #: `bench` drives an engine as any user does.
-PUBLIC_VLLM = ("vllm.LLM", "vllm.EngineArgs", "vllm.SamplingParams", "vllm.utils.argparse_utils")
+PUBLIC_VLLM = (
+    "vllm.LLM",
+    "vllm.EngineArgs",
+    "vllm.SamplingParams",
+    "vllm.envs",
+    "vllm.utils.argparse_utils",
+)
 
 
 def imports():

@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+import unicodedata
 from pathlib import Path
 
 from fastreload import Checkpoint, CheckpointError
@@ -48,5 +49,6 @@ def test_any_index_is_followed_inside_its_folder_or_refused(data):
                 assert folder in Path(os.path.normpath(path)).parents
             assert Checkpoint(folder).names() == list(json.loads(data)["weight_map"])
         except CheckpointError as error:
-            assert str(error).isprintable()
+            # Not `isprintable`, which rejects letters that are newer than Python's tables.
+            assert not {"Cc", "Cf", "Cs", "Zl", "Zp"} & set(map(unicodedata.category, str(error)))
             assert name in str(error)

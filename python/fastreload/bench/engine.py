@@ -1,5 +1,6 @@
 """One engine, and one way to sleep and wake it. It runs in a process of its own."""
 
+import os
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from fastreload import WorkerExtension
 from fastreload.bench.methods import Method
 from fastreload.bench.probe import Probe, acceptance
-from fastreload.errors import WakeError
+from fastreload.errors import Error, WakeError
 
 
 class Extended(Probe, WorkerExtension):
@@ -28,9 +29,13 @@ class Facts:
 
 class Engine:
     def __init__(self, method: Method, flags: list[str], cache_dir: str) -> None:
-        from vllm import LLM, EngineArgs
+        if method is Method.DIRECT:
+            os.environ["VLLM_RELOAD_MODE"] = "direct"
+        from vllm import LLM, EngineArgs, envs
         from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+        if method is Method.DIRECT and not hasattr(envs, "VLLM_RELOAD_MODE"):
+            raise Error("--direct needs vLLM 0.34 or later.")
         parser = EngineArgs.add_cli_args(FlexibleArgumentParser(prog="fastreload bench"))
         args = EngineArgs.from_cli_args(parser.parse_args(flags))
         options, args.model_loader_extra_config = args.model_loader_extra_config, {}
@@ -72,7 +77,7 @@ class Engine:
             self._llm.wake_up()
         else:
             self._llm.wake_up(["weights"])
-            if self._method is Method.STOCK:
+            if self._method in (Method.STOCK, Method.DIRECT):
                 self._rpc("reload_weights")
             elif not (report := self._rpc("fastreload_reload")[0])["ok"]:
                 raise WakeError(report["error"])

@@ -7,6 +7,7 @@ from enum import Enum
 class Method(str, Enum):
     LEVEL_1 = "level 1"
     STOCK = "stock level 2"
+    DIRECT = "stock, direct mode"
     STREAM = "fastreload stream"
     REPLAY = "fastreload replay"
 

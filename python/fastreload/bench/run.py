@@ -34,10 +34,11 @@ class Settings:
     runs: int
     modes: list[str]
     tokens: int
+    methods: list[Method]
 
     @property
     def steps(self) -> int:
-        return len(Method) * (2 + len(self.modes) * (self.runs + 1))
+        return len(self.methods) * (2 + len(self.modes) * (self.runs + 1))
 
 
 def run(settings: Settings, advance: Callable[[str], None]) -> dict[str, Any]:
@@ -52,7 +53,7 @@ def run(settings: Settings, advance: Callable[[str], None]) -> dict[str, Any]:
         log.write_bytes(b"")
         try:
             turns = []
-            for method in Method:
+            for method in settings.methods:
                 advance(f"starting the engine for {method.value}")
                 engine = Child(log, Engine, method, flags, str(folder))
                 turns.append(_Turn(method, stack.enter_context(closing(engine)), settings.tokens))

@@ -11,7 +11,10 @@ from pathlib import Path
 from fastreload.errors import Error
 
 #: Our own flags, and how many values each takes. Any other is vLLM's.
-_FLAGS = {"--json": 1, "--plot": 1, "--runs": 1, "--tokens": 1, "--cold": 0, "--help": 0, "-h": 0}
+_FLAGS = {
+    **dict.fromkeys(("--json", "--plot", "--runs", "--tokens"), 1),
+    **dict.fromkeys(("--cold", "--direct", "--help", "-h"), 0),
+}
 _SET_BY_US = ("--load-format", "--worker-extension-cls", "--model")
 
 
@@ -26,6 +29,9 @@ def add_to(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         "model", metavar="MODEL", nargs="?", help="folder or Hub id (default: a small one)"
     )
     parser.add_argument("--cold", action="store_true", help="also wake with the files uncached")
+    parser.add_argument(
+        "--direct", action="store_true", help="add VLLM_RELOAD_MODE=direct as a row"
+    )
     parser.add_argument("--runs", type=int, default=5, help="timed wakes of each kind (default: 5)")
     parser.add_argument("--tokens", type=int, default=16, help="to decode, or 0 (default: 16)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every measurement here")
@@ -64,9 +70,11 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
 
     from fastreload.bench import run, show
     from fastreload.bench.child import UsageError
+    from fastreload.bench.methods import Method
 
     modes = ["warm", "cold"] if args.cold else ["warm"]
-    settings = run.Settings(args.model, args.engine_flags, args.runs, modes, args.tokens)
+    methods = [method for method in Method if args.direct or method is not Method.DIRECT]
+    settings = run.Settings(args.model, args.engine_flags, args.runs, modes, args.tokens, methods)
     stderr, columns = Console(stderr=True), (BarColumn(), TimeElapsedColumn())
     label = TextColumn("{task.description}")
     with Progress(*columns, label, console=stderr, transient=True, refresh_per_second=1) as bar:

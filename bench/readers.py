@@ -1,0 +1,89 @@
+"""Times each loader into resident tensors: python bench/readers.py MODEL"""
+
+import argparse
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import torch
+from fastreload import Checkpoint
+from fastreload.bench import machine
+from fastreload.cpu.pages import move_to_segments
+from fastreload.files import locate
+from gpu.peers import PEERS, Read
+from safetensors.torch import load_file
+
+OURS = "fastreload"
+
+
+def _ours(
+    model: Path, paths: list[str], device: torch.device
+) -> Iterator[tuple[str, torch.Tensor]]:
+    return Checkpoint(model).stream(device=device)
+
+
+def _load(read: Read, shards: list[Path], into: dict[str, torch.Tensor], mode: str) -> float:
+    for tensor in into.values():
+        tensor.untyped_storage().fill_(0xFF)
+    machine.set_cache(shards, mode)
+    machine.back_free_pages(1 << 30)
+    start = time.perf_counter()
+    for name, tensor in read(list(map(str, shards)), torch.device("cpu")):
+        into[name].copy_(tensor)
+    return time.perf_counter() - start
+
+
+def _is_right(shards: list[Path], into: dict[str, torch.Tensor]) -> bool:
+    return all(
+        torch.equal(tensor, into[name]) for s in shards for name, tensor in load_file(s).items()
+    )
+
+
+def _measure(model: Path, runs: int) -> dict[str, dict[str, list[float]]]:
+    shards = locate(model).shards().paths
+    into = {name: torch.zeros_like(t) for s in shards for name, t in load_file(s).items()}
+    move_to_segments(into.values())
+    readers = {OURS: partial(_ours, model), **PEERS}
+    for name, read in list(readers.items()):
+        try:
+            _load(read, shards, into, "warm")
+        except Exception as error:
+            print(f"{name} cannot run: {error}")
+            del readers[name]
+        else:
+            if not _is_right(shards, into):
+                sys.exit(f"{name} gave wrong tensors.")
+
+    times: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for mode in ("warm", "cold"):
+        for number in range(runs):
+            print(f"{mode}, run {number + 1} of {runs}", file=sys.stderr)
+            for name, read in readers.items():
+                times[name][mode].append(_load(read, shards, into, mode))
+            way = machine.bare_read_ways(mode)[-1]
+            machine.set_cache(shards, mode)
+            times["bare read"][mode].append(machine.bare_read(shards, way, resident=True))
+    return times
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path, help="a folder with a checkpoint")
+    parser.add_argument("--runs", type=int, default=5, help="default: %(default)s")
+    args = parser.parse_args()
+    times = _measure(args.model, max(args.runs, 1))
+    print("| Loader | Warm, s | / fastreload | Cold, s | / fastreload |\n" + "|---" * 5 + "|")
+    for name, modes in times.items():
+        cells = (
+            f"{median(t):.2f} ({min(t):.2f}-{max(t):.2f}) | {median(t) / median(times[OURS][m]):.2f}"
+            for m, t in modes.items()
+        )
+        print(f"| {name} | {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    main()
