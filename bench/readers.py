@@ -47,7 +47,7 @@ def _measure(model: Path, runs: int) -> dict[str, dict[str, list[float]]]:
     shards = locate(model).shards().paths
     into = {name: torch.zeros_like(t) for s in shards for name, t in load_file(s).items()}
     move_to_segments(into.values())
-    readers = {OURS: partial(_ours, model), **PEERS}
+    readers: dict[str, Read] = {OURS: partial(_ours, model), **PEERS}
     for name, read in list(readers.items()):
         try:
             _load(read, shards, into, "warm")
@@ -76,13 +76,13 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=5, help="default: %(default)s")
     args = parser.parse_args()
     times = _measure(args.model, max(args.runs, 1))
-    print("| Loader | Warm, s | / fastreload | Cold, s | / fastreload |\n" + "|---" * 5 + "|")
+    print("| Loader | Warm, s | Ratio | Cold, s | Ratio |\n" + "|---" * 5 + "|")
     for name, modes in times.items():
-        cells = (
-            f"{median(t):.2f} ({min(t):.2f}-{max(t):.2f}) | {median(t) / median(times[OURS][m]):.2f}"
-            for m, t in modes.items()
-        )
-        print(f"| {name} | {' | '.join(cells)} |")
+        cells = [name]
+        for mode, seconds in modes.items():
+            cells.append(f"{median(seconds):.2f} ({min(seconds):.2f}-{max(seconds):.2f})")
+            cells.append(f"{median(seconds) / median(times[OURS][mode]):.2f}")
+        print(f"| {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":
