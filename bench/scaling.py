@@ -15,9 +15,10 @@ from typing import TypeVar
 
 import torch
 from fastreload import device as devices
-from fastreload.bench.machine import memory_bytes
+from fastreload.bench.machine import back_free_pages, memory_bytes
 from fastreload.catalog import Catalog
 from fastreload.files import INDEX, Location
+from fastreload.restore.effects import watch
 from fastreload.restore.rehearsal import rehearse
 from fastreload.restore.snapshot import Snapshot, Verbatim, replay, take
 from fastreload.restore.storages import Storages
@@ -68,8 +69,11 @@ def _measure(folder: Path, count: int) -> list[tuple[float, int]]:
         end = 8 + int.from_bytes(text[:8], "little")
         rows = torch.frombuffer(bytearray(text[end:]), dtype=torch.uint8).view(-1, _BYTES)
         _load(live, zip(json.loads(text[8:end]), rows, strict=True))
+    # The first rehearsal imports much of torch, as an engine has long since done.
+    watch(lambda _: torch.zeros(1), [], {}, ())
     storages = Storages(live.items())
     digests, before = device.digests(storages.data), memory_bytes(os.getpid())
+    back_free_pages(4096 * count)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
 
     def timed(step: Callable[[], T]) -> T:

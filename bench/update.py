@@ -115,6 +115,24 @@ def _take_turn(row: Row, trainer: Any, folder: Path, step: int) -> object:
     return hashes
 
 
+def _measure(rows: list[Row], model: Path, runs: int) -> None:
+    with ExitStack() as stack:
+        # On the model's disk, since the temporary folder may be held in memory.
+        root = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=model.parent)))
+        turns = []
+        for number, row in enumerate(rows):
+            print(f"starting the engine for {row.name}", file=sys.stderr)
+            (folder := root / str(number)).mkdir()
+            trainer = Child(root / "log", Trainer, row, model, folder)
+            stack.enter_context(closing(trainer)).sleep()
+            turns.append((row, trainer, folder))
+        for step in range(1, runs + 2):
+            print(f"step {step} of {runs + 1}", file=sys.stderr)
+            first, *others = [_take_turn(*turn, step) for turn in turns]
+            if any(hashes != first for hashes in others):
+                sys.exit("The engines hold different weights.")
+
+
 def _show(rows: list[Row]) -> None:
     print("| Engine | Method | Step, s | Speed-up | Sleep, s | Update, s | Extra MiB | Disk, GB |")
     print("|---" * 8 + "|")
@@ -144,23 +162,10 @@ def main() -> None:
     if not torch.cuda.is_available():
         cpu.activate()
     methods = {"save, stock reload": None, 'restore="draft"': "draft", 'restore="all"': "all"}
-    rows = [Row(*method, apart) for apart in (False, True) for method in methods.items()]
-    with ExitStack() as stack:
-        # On the model's disk, since the temporary folder may be held in memory.
-        root = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=args.model.parent)))
-        turns = []
-        for number, row in enumerate(rows):
-            print(f"starting engine {number + 1} of {len(rows)}", file=sys.stderr)
-            (folder := root / str(number)).mkdir()
-            trainer = Child(root / "log", Trainer, row, args.model, folder)
-            stack.enter_context(closing(trainer)).sleep()
-            turns.append((row, trainer, folder))
-        for step in range(1, args.runs + 2):
-            print(f"step {step} of {args.runs + 1}", file=sys.stderr)
-            first, *others = [_take_turn(*turn, step) for turn in turns]
-            if any(hashes != first for hashes in others):
-                sys.exit("The engines hold different weights.")
-    _show(rows)
+    groups = [[Row(*method, apart) for method in methods.items()] for apart in (False, True)]
+    for rows in groups:
+        _measure(rows, args.model, args.runs)
+    _show([row for rows in groups for row in rows])
 
 
 if __name__ == "__main__":

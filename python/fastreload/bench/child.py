@@ -5,6 +5,7 @@ import os
 import signal
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ class Child:
         self._log, (self._pipe, theirs) = log, context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs, log, make, args))
         self._process.start()
+        self._group: int = self._process.pid  # type: ignore[assignment]
         theirs.close()
         try:
             self._receive()
@@ -48,6 +50,8 @@ class Child:
         self._process.terminate()
         self._process.join(30)
         self._process.kill()
+        with suppress(ProcessLookupError):
+            os.killpg(self._group, signal.SIGKILL)
 
     def _receive(self) -> Any:
         try:
@@ -64,6 +68,8 @@ class Child:
 
 
 def _serve(pipe: Connection, log: Path, make: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    # So that `close` can end whatever it leaves running.
+    os.setsid()
     with log.open("ab") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)

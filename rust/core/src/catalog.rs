@@ -49,11 +49,14 @@ impl Catalog {
             Ok(File::open(path).and_then(|file| Ok((Header::read(&file, &budget)?, file))))
         })?;
         let mut catalog = Self { files: vec![], metadata: vec![], tensors: vec![] };
+        let mut indexed = 0;
         for (number, (opened, (_, prefix))) in opened.into_iter().zip(shards).enumerate() {
             let (header, file) = opened?;
             for (mut name, entry) in header.entries {
                 name.insert_str(0, prefix);
-                if owners.get(&name).is_none_or(|&owner| owner == number) {
+                let owner = owners.get(&name);
+                if owner.is_none_or(|&owner| owner == number) {
+                    indexed += usize::from(owner.is_some());
                     let (start, end) = entry.data_offsets;
                     catalog.tensors.push(Tensor {
                         name,
@@ -69,11 +72,14 @@ impl Catalog {
             catalog.metadata.push(header.metadata);
         }
         catalog.tensors.sort_by(|a, b| a.name.cmp(&b.name));
-        catalog.check_names(owners)?;
+        catalog.check_unique()?;
+        if indexed < owners.len() {
+            catalog.check_index(owners)?;
+        }
         Ok(catalog)
     }
 
-    fn check_names(&self, owners: &HashMap<String, usize>) -> Result<()> {
+    fn check_unique(&self) -> Result<()> {
         if let Some([first, second]) = self.tensors.windows(2).find(|t| t[0].name == t[1].name) {
             let (name, other) = (quoted(&first.name), &self.files[second.file].path);
             return Err(Error::file(
@@ -84,6 +90,10 @@ impl Catalog {
                 ),
             ));
         }
+        Ok(())
+    }
+
+    fn check_index(&self, owners: &HashMap<String, usize>) -> Result<()> {
         let held = |name| self.tensors.binary_search_by(|t| t.name.cmp(name)).is_ok();
         let Some((name, &owner)) = owners.iter().filter(|(name, _)| !held(*name)).min() else {
             return Ok(());
