@@ -69,7 +69,7 @@ def test_a_load_that_fails_on_one_rank_reaches_the_caller(engine, rank):
 @on(*MANY_RANKS)
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_sleep_that_fails_on_one_rank_loses_nothing(engine, rank):
-    engine.rpc("overwrite", "", 7 + rank)
+    engine.rpc("overwrite_apart", rank)
     updated = engine.tensors()
     with engine.full_disk(rank), pytest.raises(ChildError, match="cannot be saved"):
         engine.sleep(2)

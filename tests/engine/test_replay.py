@@ -118,7 +118,7 @@ def test_a_checkpoint_that_was_replaced_or_deleted_changes_nothing(engine):
 @on(*FORMAT)
 @pytest.mark.parametrize("rank", [0, -1])
 def test_a_sleep_that_cannot_save_discards_nothing(engine, rank):
-    engine.rpc("overwrite", "", rank)
+    engine.rpc("overwrite_apart", rank)
     updated = engine.tensors()
     full = pytest.raises(ChildError, match=r"cannot be saved in .* File too large")
     with engine.full_disk(rank), full:

@@ -1,5 +1,7 @@
 """`fastreload.update`. The oracle is a reload of a checkpoint with the same values."""
 
+from importlib.metadata import version
+
 import pytest
 import torch
 from engine import sources
@@ -26,6 +28,11 @@ def expected(engine, new, tmp_path, parts=("",)):
     return found
 
 
+def is_repacked(engine):
+    replaces_fp8_parameters = version("vllm").startswith("0.32.") and "fp8" in engine.setup.kind
+    return replaces_fp8_parameters or "quantization" in engine.setup.kwargs
+
+
 def assert_serving(engine, tensors):
     assert not engine.changed(tensors)
     assert not engine.is_sleeping()
@@ -50,7 +57,7 @@ def test_every_form_gives_the_bytes_of_a_load(engine, new, tmp_path, level):
 @pytest.mark.parametrize("level", [None, 2])
 def test_what_an_update_does_not_name_stays(engine, new, tmp_path, level):
     parts = ("layers.0.mlp", "model.norm", "embed_tokens", "layers.1.self_attn.o_proj")
-    if "quantization" not in engine.setup.kwargs:
+    if not is_repacked(engine):
         parts += ("layers.1.self_attn.k_proj",)
     wanted = expected(engine, new, tmp_path, parts)
     if level:

@@ -41,6 +41,10 @@ class Tools(Probe):
                 generator = torch.Generator().manual_seed(zlib.crc32(f"{name}{seed}".encode()))
                 parameter.data.copy_(torch.rand(parameter.shape, generator=generator) + 1)
 
+    def overwrite_apart(self, seed):
+        """Other values on each rank, or one with a full disk could adopt another's image."""
+        self.overwrite("", (seed, self.parallel_config.data_parallel_index, self.rank))
+
     def load_as_trainer(self, file, part=""):
         for name, tensor in load_file(file).items():
             if part in name:

@@ -15,8 +15,8 @@ ROOT = HERE.parents[1]
 
 @pytest.fixture(scope="module")
 def python(engine_env):
-    def run(*args):
-        env = engine_env | {"PYTHONPATH": f"{ROOT / 'bench'}:{engine_env.get('PYTHONPATH', '')}"}
+    def run(*args, **env):
+        env |= engine_env | {"PYTHONPATH": f"{ROOT / 'bench'}:{engine_env.get('PYTHONPATH', '')}"}
         done = subprocess.run([sys.executable, *args], env=env, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
         return done.stdout
@@ -28,7 +28,7 @@ def test_a_colocated_trainer_under_torchrun_gets_a_fresh_starts_bytes(python, mo
     for seed in (0, 1):
         checkpoints.write("dense", models, seed)
     launcher = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
-    python(*launcher.split(), HERE / "colocated.py", models, tmp_path)
+    python(*launcher.split(), HERE / "colocated.py", models, tmp_path, TRITON_INTERPRET="1")
     for rank in (0, 1):
         found = json.loads((tmp_path / f"{rank}.json").read_text())
         assert found["fresh"] == found["load_one_at_a_time first"] == found["update first"]
