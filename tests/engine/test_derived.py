@@ -6,7 +6,8 @@ import pytest
 import torch
 from engine import sources
 from engine.setups import on
-from safetensors.torch import save_file
+from fastreload.bench.probe import fingerprint
+from safetensors.torch import load_file, save_file
 
 
 def wake_by(route, engine):
@@ -42,6 +43,28 @@ def test_derived_weights_follow_a_new_checkpoint_through_a_sleep(engine):
     engine.sleep(2)
     engine.wake_up()
     assert engine.tensors() | engine.rpc("probe_attributes")[0] == after
+
+
+@on("ext-tp2", "fmt-tp2")
+def test_kv_scales_that_a_checkpoint_lacks_go_back_to_their_defaults(engine, tmp_path):
+    def assert_in_use(k, v):
+        for kind, value in (("k", k), ("v", v)):
+            name = f"0:target:model.layers.0.self_attn.attn._{kind}_scale"
+            assert engine.tensors()[name][0] == fingerprint(torch.tensor(value))[0]
+
+    # vLLM uses a lone K scale for V as well.
+    for given, used in (({"k": 0.5, "v": 0.25}, (0.5, 0.25)), ({"k": 2.0}, (2.0, 2.0))):
+        scales = {f"model.layers.0.self_attn.{k}_scale": torch.tensor(v) for k, v in given.items()}
+        (folder := tmp_path / "".join(given)).mkdir()
+        save_file(load_file(engine.shard) | scales, folder / engine.shard.name)
+        engine.reload(path=str(folder))
+        assert_in_use(*used)
+        engine.sleep(2)
+        engine.call("wake")
+        assert_in_use(*used)
+    engine.reload(path=str(engine.shard.parent))
+    assert_in_use(1.0, 1.0)
+    engine.assert_as_started()
 
 
 @pytest.fixture(scope="module")
