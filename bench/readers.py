@@ -12,8 +12,8 @@ from statistics import median
 import torch
 from fastreload import Checkpoint
 from fastreload.bench import machine
+from fastreload.checkpoint.files import locate
 from fastreload.cpu.pages import move_to_segments
-from fastreload.files import locate
 from gpu.peers import PEERS, Read
 from safetensors.torch import load_file
 

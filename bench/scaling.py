@@ -16,13 +16,12 @@ from typing import TypeVar
 import torch
 from fastreload import device as devices
 from fastreload.bench.machine import back_free_pages, memory_bytes
-from fastreload.catalog import Catalog
-from fastreload.files import INDEX, Location
-from fastreload.restore.effects import watch
-from fastreload.restore.rehearsal import rehearse
+from fastreload.checkpoint.catalog import Catalog
+from fastreload.checkpoint.files import INDEX, Location
 from fastreload.restore.snapshot import Snapshot, Verbatim, replay, take
 from fastreload.restore.storages import Storages
 from fastreload.restore.store import Store
+from fastreload.restore.trace import trace, watch
 
 T = TypeVar("T")
 
@@ -69,7 +68,7 @@ def _measure(folder: Path, count: int) -> list[tuple[float, int]]:
         end = 8 + int.from_bytes(text[:8], "little")
         rows = torch.frombuffer(bytearray(text[end:]), dtype=torch.uint8).view(-1, _BYTES)
         _load(live, zip(json.loads(text[8:end]), rows, strict=True))
-    # The first rehearsal imports much of torch, as an engine has long since done.
+    # The first trace imports much of torch, as an engine has long since done.
     watch(lambda _: torch.zeros(1), [], {}, ())
     storages = Storages(live.items())
     digests, before = device.digests(storages.data), memory_bytes(os.getpid())
@@ -87,7 +86,7 @@ def _measure(folder: Path, count: int) -> list[tuple[float, int]]:
         return catalog
 
     def planned() -> Snapshot:
-        hints = rehearse(partial(_load, stand_ins), catalog, stand_ins, ()).hints
+        hints = trace(partial(_load, stand_ins), catalog, stand_ins, ()).hints
         verbatim = Verbatim(catalog, hints, live, storages, device)
         return take(storages, digests, verbatim, Store(folder / "images", 1), {})
 

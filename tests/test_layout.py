@@ -8,8 +8,8 @@ import fastreload
 PACKAGE = Path(fastreload.__file__).parent
 #: Each may import those after it.
 LAYERS = [
-    *("cli", "bench", "engine", "cpu", "restore", "checkpoint", "device"),
-    *("catalog", "files", "index", "cache", "split", "_core", "errors"),
+    *("cli", "bench", "engine", "cpu", "restore", "reader", "device"),
+    *("checkpoint", "_core", "errors"),
 ]
 #: `bench` drives an engine as any user does.
 PUBLIC_VLLM = (

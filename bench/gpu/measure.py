@@ -13,8 +13,8 @@ import torch
 from fastreload import Error
 from fastreload import device as devices
 from fastreload.bench import machine
-from fastreload.catalog import Catalog
-from fastreload.files import Location
+from fastreload.checkpoint.catalog import Catalog
+from fastreload.checkpoint.files import Location
 
 from gpu import ceilings, checkpoint, shapes
 from gpu.methods import Method, Setup, Unavailable, methods

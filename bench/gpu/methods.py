@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from fastreload.catalog import Catalog
+from fastreload.checkpoint.catalog import Catalog
 from fastreload.device import Device, Use
-from fastreload.restore.rehearsal import Rehearsal, rehearse
 from fastreload.restore.snapshot import Snapshot, Verbatim, replay, take
 from fastreload.restore.storages import Storages
 from fastreload.restore.store import Store
 from fastreload.restore.stream import Feed, stream
+from fastreload.restore.trace import Trace, trace
 
 from gpu.model import Model
 from gpu.peers import PEERS, Read
@@ -98,7 +98,7 @@ class Stream(Method):
     def __init__(self, setup: Setup, use: Use) -> None:
         super().__init__(setup)
         self._use: Use = use
-        self._reads = [_rehearse(model, setup.catalog).reads for model in setup.models]
+        self._reads = [_trace(model, setup.catalog).reads for model in setup.models]
         self._storages = [Storages(model.parameters.items()) for model in setup.models]
 
     def restore(self) -> None:
@@ -125,7 +125,7 @@ class Replay(Method):
             else:
                 storages, hints = (
                     Storages(model.parameters.items()),
-                    _rehearse(model, catalog).hints,
+                    _trace(model, catalog).hints,
                 )
                 verbatim = Verbatim(catalog, hints, model.parameters, storages, device)
             digests = device.digests(storages.data)
@@ -146,7 +146,7 @@ def methods(setup: Setup, stack: ExitStack) -> Iterator[tuple[str, Method]]:
     yield REPLAY, Replay(setup)
 
 
-def _rehearse(model: Model, catalog: Catalog) -> Rehearsal:
+def _trace(model: Model, catalog: Catalog) -> Trace:
     parts = list(model.parts.values())
     stand_in = Model(parts, lambda nbytes: torch.empty(nbytes, dtype=torch.uint8, device="meta"))
-    return rehearse(stand_in.load_weights, catalog, stand_in.parameters, ())
+    return trace(stand_in.load_weights, catalog, stand_in.parameters, ())

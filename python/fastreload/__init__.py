@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 from fastreload.errors import CheckpointError, Error, WakeError
 
 if TYPE_CHECKING:
-    from fastreload.checkpoint import Checkpoint
     from fastreload.engine.client import wake, wake_async
     from fastreload.engine.extension import WorkerExtension
     from fastreload.engine.sender import update, update_async
+    from fastreload.reader import Checkpoint
 
 __all__ = [
     "Checkpoint",
@@ -26,7 +26,7 @@ __all__ = [
 
 # Imported on first use: vLLM imports this package in every process, before it is ready itself.
 _HOMES = {
-    "Checkpoint": "checkpoint",
+    "Checkpoint": "reader",
     "WorkerExtension": "engine.extension",
     "update": "engine.sender",
     "update_async": "engine.sender",

@@ -2,8 +2,8 @@
 
 import pytest
 from engine.setups import on
-from fastreload import cache
 from fastreload.bench.child import ChildError
+from fastreload.restore import cache
 
 
 @on("experts")

@@ -8,9 +8,9 @@ import sys
 
 import pytest
 from fastreload import Checkpoint, CheckpointError, _core
-from fastreload.catalog import Catalog
+from fastreload.checkpoint.catalog import Catalog
+from fastreload.checkpoint.files import Location
 from fastreload.device.memory import Lazy
-from fastreload.files import Location
 from reader.samples import FIRST, INDEX, entry, evict, exactly, noise, packed, save, weights
 
 FILE = "model.safetensors"

@@ -5,7 +5,7 @@ import os
 
 import pytest
 from fastreload import CheckpointError
-from fastreload.files import Location
+from fastreload.checkpoint.files import Location
 from reader.samples import (
     FIRST,
     INDEX,

@@ -7,7 +7,7 @@ import unicodedata
 from pathlib import Path
 
 from fastreload import Checkpoint, CheckpointError
-from fastreload.files import Location
+from fastreload.checkpoint.files import Location
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reader.samples import INDEX, entry, packed

@@ -20,8 +20,8 @@ def cost(python):
         code = """
             import json, pathlib, re, sys
             from fastreload import CheckpointError
-            from fastreload.catalog import Catalog
-            from fastreload.files import locate
+            from fastreload.checkpoint.catalog import Catalog
+            from fastreload.checkpoint.files import locate
 
             def peak():
                 status = open("/proc/self/status").read()

@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 import torch
-from fastreload.catalog import Catalog
-from fastreload.files import Location
+from fastreload.checkpoint.catalog import Catalog
+from fastreload.checkpoint.files import Location
 from reader.samples import (
     DTYPES,
     FIRST,

@@ -43,7 +43,7 @@ COMMANDS = {
 }
 
 
-@pytest.mark.parametrize(("function", "released"), SIGNATURES, ids=lambda x: str(x)[:40])
+@pytest.mark.parametrize(("function", "released"), SIGNATURES)
 def test_a_function_takes_the_arguments_that_it_was_released_with(function, released):
     was = inspect.signature(eval(f"lambda {released}: None")).parameters
     now = inspect.signature(function).parameters

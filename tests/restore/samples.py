@@ -6,8 +6,8 @@ import os
 import random
 
 import torch
-from fastreload.catalog import Catalog
-from fastreload.files import Location
+from fastreload.checkpoint.catalog import Catalog
+from fastreload.checkpoint.files import Location
 
 _DTYPES = {torch.uint8: "U8", torch.bfloat16: "BF16", torch.float32: "F32", torch.int64: "I64"}
 

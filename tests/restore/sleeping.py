@@ -1,9 +1,9 @@
 """What a level-2 sleep does with a model's tensors, without an engine."""
 
-from fastreload.restore.rehearsal import Hint
 from fastreload.restore.snapshot import Verbatim, take
 from fastreload.restore.storages import Storages
 from fastreload.restore.store import Store
+from fastreload.restore.trace import Hint
 
 
 def whole(tensors):

@@ -1,8 +1,8 @@
 """`fastreload cache` shows images, and removes only what nobody needs."""
 
 import pytest
-from fastreload import cache
 from fastreload.cli import main
+from fastreload.restore import cache
 from restore.samples import noise
 from restore.sleeping import snapshot
 

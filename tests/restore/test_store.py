@@ -12,7 +12,8 @@ from pathlib import Path
 from threading import Barrier
 
 import pytest
-from fastreload import WakeError, cache
+from fastreload import WakeError
+from fastreload.restore import cache
 from fastreload.restore.snapshot import replay, take
 from fastreload.restore.storages import Storages
 from fastreload.restore.store import Store

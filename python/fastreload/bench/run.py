@@ -12,13 +12,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fastreload import _core, cache
+from fastreload import _core
 from fastreload.bench import machine
 from fastreload.bench.child import Child, ChildError
 from fastreload.bench.engine import Engine, Facts
 from fastreload.bench.methods import Method, Row
+from fastreload.checkpoint.files import locate
 from fastreload.errors import Error
-from fastreload.files import locate
+from fastreload.restore import cache
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 #: The JSON's format.

@@ -106,8 +106,8 @@ def _check_ready(args: argparse.Namespace) -> None:
         if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
             raise Error(f"{str(path)!r} cannot be written; name a file in a folder that exists.")
     if args.model is not None:
-        from fastreload.catalog import Catalog
-        from fastreload.files import is_local, locate
+        from fastreload.checkpoint.catalog import Catalog
+        from fastreload.checkpoint.files import is_local, locate
 
         if is_local(args.model):
             Catalog([locate(args.model)])

@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from fastreload import cache
 from fastreload.cli.output import printable, size
+from fastreload.restore import cache
 
 
 def add_to(add_parser: Callable[..., argparse.ArgumentParser]) -> None:

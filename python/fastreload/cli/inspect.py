@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from fastreload.catalog import Catalog, Entry
+from fastreload.checkpoint.catalog import Catalog, Entry
+from fastreload.checkpoint.files import locate
+from fastreload.checkpoint.split import is_draft_name
 from fastreload.cli.output import printable, size
 from fastreload.errors import CheckpointError
-from fastreload.files import locate
-from fastreload.split import is_draft_name
 
 #: A configuration that lists how each layer is quantized reaches tens of megabytes.
 _MAX_CONFIG_BYTES = 100_000_000

@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 
 from fastreload import _core
-from fastreload.catalog import Catalog
+from fastreload.checkpoint.catalog import Catalog
 
 STAGING_BYTES = 256 << 20
 _MIN_STAGING_BYTES = 4096

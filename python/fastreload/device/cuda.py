@@ -10,7 +10,7 @@ from itertools import groupby, islice
 import torch
 
 from fastreload import _core
-from fastreload.catalog import Catalog, Entry
+from fastreload.checkpoint.catalog import Catalog, Entry
 from fastreload.device import memory
 from fastreload.device.base import Delivery, Device, Limits, Use
 from fastreload.device.runtime import Event, Runtime

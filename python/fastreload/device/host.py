@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 import torch
 
 from fastreload import _core
-from fastreload.catalog import Catalog
+from fastreload.checkpoint.catalog import Catalog
 from fastreload.device import memory
 from fastreload.device.base import Delivery, Device, Use
 

@@ -6,7 +6,7 @@ from collections.abc import Generator, Sequence
 import torch
 
 from fastreload import _core
-from fastreload.catalog import Entry
+from fastreload.checkpoint.catalog import Entry
 from fastreload.errors import CheckpointError
 
 _TORCH_NAMES = {

@@ -2,14 +2,14 @@
 
 from math import prod
 
-from fastreload.catalog import Entry
+from fastreload.checkpoint.catalog import Entry
+from fastreload.checkpoint.split import is_draft_name
 from fastreload.device.memory import layout
 from fastreload.engine.model import Model
 from fastreload.engine.state import Weights
 from fastreload.engine.survey import is_castable
 from fastreload.errors import WakeError, some
-from fastreload.restore.effects import Effect, View
-from fastreload.split import is_draft_name
+from fastreload.restore.trace import Effect, View
 
 #: Transformers has these where vLLM ties or derives them.
 _NEVER_LOADED = ("lm_head.weight", ".inv_freq")

@@ -11,12 +11,12 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
 
 from fastreload import device as devices
-from fastreload.catalog import Catalog
+from fastreload.checkpoint.catalog import Catalog
+from fastreload.checkpoint.split import is_draft_name
 from fastreload.engine import sources
 from fastreload.engine.options import Options
 from fastreload.errors import CheckpointError
 from fastreload.restore.stream import Feed, stream
-from fastreload.split import is_draft_name
 
 #: The very files that each model was loaded from.
 CATALOGS: WeakKeyDictionary[torch.nn.Module, Catalog] = WeakKeyDictionary()

@@ -11,7 +11,7 @@ from vllm.model_executor.model_loader.reload import layerwise
 
 from fastreload.engine import releases
 from fastreload.engine.layers import Layers, is_optional, parameters, stand_ins
-from fastreload.restore.effects import Pair
+from fastreload.restore.trace import Pair
 
 _KV_SCALE_PLACEHOLDER = -1.0
 

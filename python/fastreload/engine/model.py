@@ -17,10 +17,10 @@ from fastreload.engine.loading import Loading
 from fastreload.engine.origin import Origin
 from fastreload.engine.survey import Survey
 from fastreload.errors import some
-from fastreload.restore.effects import Pair, View
 from fastreload.restore.marks import Marks
 from fastreload.restore.snapshot import Snapshot
 from fastreload.restore.storages import Storages
+from fastreload.restore.trace import Pair, View
 
 
 class State(str, Enum):

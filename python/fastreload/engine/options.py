@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from fastreload import cache
 from fastreload.device import STAGING_BYTES, Limits, checked_staging_bytes
+from fastreload.restore import cache
 
 LOAD_FORMAT = "fastreload"
 

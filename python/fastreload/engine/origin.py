@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from fastreload.catalog import Catalog
+from fastreload.checkpoint.catalog import Catalog
+from fastreload.checkpoint.files import Location
 from fastreload.engine import sources
 from fastreload.engine.loader import CATALOGS
 from fastreload.errors import CheckpointError
-from fastreload.files import Location
 
 
 @dataclass

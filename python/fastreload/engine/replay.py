@@ -2,12 +2,12 @@
 
 from contextlib import suppress
 
-from fastreload import cache
 from fastreload.device import Device
 from fastreload.engine.model import Model, State
 from fastreload.engine.options import Options
 from fastreload.engine.report import Outcome
 from fastreload.errors import CheckpointError, sentence
+from fastreload.restore import cache
 from fastreload.restore import snapshot as snapshots
 from fastreload.restore.snapshot import Snapshot, Verbatim
 from fastreload.restore.store import Store

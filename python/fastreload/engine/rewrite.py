@@ -4,12 +4,12 @@ from collections.abc import Iterable
 
 import torch
 
-from fastreload.catalog import Entry
+from fastreload.checkpoint.catalog import Entry
 from fastreload.engine.loading import Loading
 from fastreload.engine.model import Model, State
 from fastreload.errors import WakeError, some
 from fastreload.restore import rows
-from fastreload.restore.effects import Effect, Pair, Regions, View, regions
+from fastreload.restore.trace import Effect, Pair, Regions, View, regions
 
 #: Owing it means owing all of a parameter, since no write has this region.
 _ALL = View((), (), -1)

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from fastreload.checkpoint.files import locate
 from fastreload.engine import client, tensors
 from fastreload.engine.client import Report, Steps
 from fastreload.errors import WakeError, sentence
-from fastreload.files import locate
 from fastreload.restore import shared
 
 Source = Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]] | str | os.PathLike[str]

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-from fastreload.catalog import Catalog
+from fastreload.checkpoint.catalog import Catalog
+from fastreload.checkpoint.files import INDEX, Location, locate
 from fastreload.errors import CheckpointError, sentence
-from fastreload.files import INDEX, Location, locate
 
 _MISTRAL_INDEX = "consolidated.safetensors.index.json"
 #: Formats whose files mean just what `--load-format auto` takes them to mean.

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fastreload.catalog import Catalog
+from fastreload.checkpoint.catalog import Catalog
 from fastreload.device import Device
 from fastreload.engine import releases
 from fastreload.engine.model import Model, State

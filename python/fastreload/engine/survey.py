@@ -8,14 +8,13 @@ from typing import Any
 import torch
 from vllm.logger import init_logger
 
-from fastreload.catalog import Catalog, Entry
+from fastreload.checkpoint.catalog import Catalog, Entry
 from fastreload.device import memory
 from fastreload.engine.layers import Layers, is_optional
 from fastreload.errors import CheckpointError, WakeError, some
 from fastreload.restore import shared
-from fastreload.restore.effects import Effect, Misfit, storage_key, watch
-from fastreload.restore.rehearsal import Rehearsal, rehearse
 from fastreload.restore.storages import Storages, address
+from fastreload.restore.trace import Effect, Misfit, Trace, storage_key, trace, watch
 
 logger = init_logger("vllm.fastreload")
 
@@ -54,7 +53,7 @@ class Survey:
     ) -> None:
         self._layers, self._storages, self._context = layers, storages, context
         self._catalog = catalog
-        self._reference: Rehearsal | None = None
+        self._reference: Trace | None = None
         self._required: dict[str, int] = {}
         self._effects: dict[tuple[object, ...], Effect] = {}
         if catalog:
@@ -87,7 +86,7 @@ class Survey:
         for number in self.zeroed.difference(skip):
             self._storages.data[number].zero_()
 
-    def check(self, catalog: Catalog) -> Rehearsal | None:
+    def check(self, catalog: Catalog) -> Trace | None:
         """Raises unless `catalog` fills the model. `None` if the model cannot be rehearsed."""
         known, rehearsal = self._last
         if known is catalog or (known and _layout(known.entries) == _layout(catalog.entries)):
@@ -138,9 +137,9 @@ class Survey:
             self._effects.update(zip(_layout(new), found, strict=True))
         return [self._effects[entry[:3]] for entry in entries]
 
-    def _rehearse(self, catalog: Catalog) -> Rehearsal:
+    def _rehearse(self, catalog: Catalog) -> Trace:
         with self._rehearsing() as (load, stand_ins, live):
-            return rehearse(load, catalog, stand_ins, live)
+            return trace(load, catalog, stand_ins, live)
 
     @contextmanager
     def _rehearsing(self) -> Iterator[tuple[Any, dict[str, torch.Tensor], set[int]]]:
@@ -165,7 +164,7 @@ class Survey:
                     "use a checkpoint of the same model."
                 )
 
-    def _check_coverage(self, rehearsal: Rehearsal, catalog: Catalog) -> None:
+    def _check_coverage(self, rehearsal: Trace, catalog: Catalog) -> None:
         reference = self._reference
         for name, size in self._required.items():
             needed = reference.written.get(name, 0) if reference else min(size, 1)

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import torch
 
-from fastreload.catalog import Entry
+from fastreload.checkpoint.catalog import Entry
 from fastreload.device import memory
 from fastreload.engine.client import Steps
 from fastreload.errors import WakeError

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fastreload.catalog import Catalog, Entry
+from fastreload.checkpoint.catalog import Catalog, Entry
 from fastreload.device import memory
 from fastreload.engine import fit, releases, stream
 from fastreload.engine.model import Model, State
@@ -17,9 +17,9 @@ from fastreload.engine.rewrite import Rewrite
 from fastreload.engine.state import Weights
 from fastreload.errors import WakeError
 from fastreload.restore import shared
-from fastreload.restore.effects import Effect, Pair, regions
 from fastreload.restore.stream import Feed
 from fastreload.restore.stream import stream as streamed
+from fastreload.restore.trace import Effect, Pair, regions
 
 #: An `Entry` as a list, which is how it crosses a process boundary.
 Listed = Sequence[Any]

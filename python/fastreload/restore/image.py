@@ -10,7 +10,7 @@ import torch
 
 from fastreload import _core
 from fastreload._core import CHUNK
-from fastreload.catalog import Catalog
+from fastreload.checkpoint.catalog import Catalog
 from fastreload.device.memory import window
 from fastreload.errors import CheckpointError
 from fastreload.restore.storages import Storages

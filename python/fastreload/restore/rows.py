@@ -5,7 +5,7 @@ from math import prod
 
 import torch
 
-from fastreload.restore.effects import Effect, View
+from fastreload.restore.trace import Effect, View
 
 
 def can_split(effect: Effect, shape: tuple[int, ...], live: Mapping[str, torch.Tensor]) -> bool:

@@ -7,10 +7,10 @@ import secrets
 from contextlib import closing
 from pathlib import Path
 
-from fastreload.catalog import Entry
+from fastreload.checkpoint.catalog import Entry
 from fastreload.device.memory import Window, tensor, window
 from fastreload.errors import WakeError
-from fastreload.restore.effects import Pair
+from fastreload.restore.trace import Pair
 
 _RUN = secrets.token_hex(8)
 
@@ -54,7 +54,7 @@ def attach(path: str, name: str) -> Window:
 
 
 def blanks(entries: list[Entry]) -> list[Pair]:
-    """Such tensors, for a rehearsal. They lie on the same pages, which take no memory unread."""
+    """Such tensors, for a trace. They lie on the same pages, which take no memory unread."""
     with closing(Shared(max(1, *(entry.nbytes for entry in entries)))) as shared:
         return [(entry.name, tensor(shared.memory, 0, entry)) for entry in entries]
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 import torch
 
 from fastreload import _core
-from fastreload.catalog import Catalog
+from fastreload.checkpoint.catalog import Catalog
 from fastreload.device import Device
 from fastreload.device.memory import words
 from fastreload.errors import some
 from fastreload.restore.image import Contents
-from fastreload.restore.rehearsal import Hint
 from fastreload.restore.storages import Storages, address
 from fastreload.restore.store import Image, Store
+from fastreload.restore.trace import Hint
 
 
 def _covered(plan: _core.Plan) -> torch.Tensor:

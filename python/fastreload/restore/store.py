@@ -11,11 +11,11 @@ from typing import BinaryIO
 
 import torch
 
-from fastreload import cache
-from fastreload.catalog import Catalog
+from fastreload.checkpoint.catalog import Catalog
+from fastreload.checkpoint.files import Location
 from fastreload.device.memory import words
 from fastreload.errors import CheckpointError, WakeError
-from fastreload.files import Location
+from fastreload.restore import cache
 from fastreload.restore.image import Contents
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fastreload.catalog import Catalog
+from fastreload.checkpoint.catalog import Catalog
 from fastreload.device import Delivery, Device, Use
 from fastreload.device.memory import Lazy
 

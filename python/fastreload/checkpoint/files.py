@@ -6,9 +6,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from fastreload.checkpoint.index import Shards
+from fastreload.checkpoint.index import read as read_index
 from fastreload.errors import CheckpointError, some
-from fastreload.index import Shards
-from fastreload.index import read as read_index
 
 INDEX = "model.safetensors.index.json"
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fastreload import _core
+from fastreload.checkpoint.files import Location
+from fastreload.checkpoint.index import MAX_SHARDS
 from fastreload.errors import CheckpointError
-from fastreload.files import Location
-from fastreload.index import MAX_SHARDS
 
 if _core.DEBUG_BUILD:
     warnings.warn("fastreload's core is a debug build, which is slow", stacklevel=2)

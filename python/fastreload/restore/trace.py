@@ -1,4 +1,4 @@
-"""Runs a model's loading code with no byte written, and notes what it does with each tensor."""
+"""The trace: runs a model's loading code with no byte written, and notes what it would do."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -9,7 +9,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fastreload.errors import sentence
+from fastreload import _core
+from fastreload.checkpoint.catalog import Catalog
+from fastreload.device.memory import Lazy
+from fastreload.errors import CheckpointError, sentence
 
 Pair = tuple[str, torch.Tensor]
 Load = Callable[[Iterable[Pair]], object]
@@ -101,12 +104,12 @@ def watch(
 
 def _in_hand(error: Exception, watcher: "_Watcher") -> int | None:
     """The tensor that the innermost frame held. The last one given may be a later one."""
-    number, trace = watcher.current, error.__traceback__
-    while trace:
-        for value in trace.tb_frame.f_locals.values():
+    number, frame = watcher.current, error.__traceback__
+    while frame:
+        for value in frame.tb_frame.f_locals.values():
             if type(value) is torch.Tensor:
                 number = watcher.numbers.get(storage_key(value), number)
-        trace = trace.tb_next
+        frame = frame.tb_next
     return number
 
 
@@ -182,3 +185,48 @@ class _Watcher(TorchDispatchMode):
         if name and self.current is not None:
             write = Write(name, View.of(target), target.dtype, target.nbytes, place, start)
             self.effects[self.current].writes.append(write)
+
+
+class Hint(NamedTuple):
+    """Bytes that a load copies verbatim from a checkpoint's tensor to a parameter."""
+
+    tensor: str
+    tensor_start: int
+    parameter: str
+    parameter_start: int
+    nbytes: int
+
+
+@dataclass
+class Trace:
+    #: The numbers of the checkpoint's tensors whose bytes the load reads.
+    reads: set[int] = field(default_factory=set)
+    #: For each parameter, how many of its bytes are written, and from which tensors.
+    written: dict[str, int] = field(default_factory=dict)
+    sources: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    hints: list[Hint] = field(default_factory=list)
+
+
+def trace(
+    load: Load, catalog: Catalog, stand_ins: Mapping[str, torch.Tensor], live: Collection[int]
+) -> Trace:
+    """Takes what `watch` does. An error of `load` becomes one that names the tensor in hand."""
+    lazy, entries = Lazy(_core.Reader(catalog.core, 1, False)), catalog.entries
+    try:
+        effects = watch(load, [(e.name, lazy.tensor(e)) for e in entries], stand_ins, live)
+    except Misfit as misfit:
+        entry = None if misfit.number is None else entries[misfit.number]
+        where = f"Tensor {entry.name!r} of {catalog.path(entry)!r}" if entry else str(catalog)
+        raise CheckpointError(
+            f"{where} does not fit the model ({misfit}); use a checkpoint of the same model."
+        ) from misfit
+    found = Trace({number for number, effect in enumerate(effects) if effect.is_read})
+    for name, written in regions(effects).items():
+        found.written[name] = min(sum(written.values()), stand_ins[name].nbytes)
+    for entry, effect in zip(entries, effects, strict=True):
+        for name, target, dtype, nbytes, _, start in effect.writes:
+            found.sources[name].add(entry.name)
+            if start is not None:
+                at = target.offset * dtype.itemsize
+                found.hints.append(Hint(entry.name, start, name, at, nbytes))
+    return found

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from fastreload import device as devices
-from fastreload.catalog import Catalog
+from fastreload.checkpoint.catalog import Catalog
+from fastreload.checkpoint.files import locate
 from fastreload.device.memory import layout
 from fastreload.errors import CheckpointError
-from fastreload.files import locate
 
 
 class Checkpoint:

@@ -1,11 +1,10 @@
-"""A rehearsal tells what a load would read and write, and writes nothing."""
+"""A trace tells what a load would read and write, and writes nothing."""
 
 import pytest
 import torch
 from fastreload import CheckpointError
-from fastreload.restore.effects import storage_key
-from fastreload.restore.rehearsal import Hint, rehearse
 from fastreload.restore.snapshot import replay
+from fastreload.restore.trace import Hint, storage_key, trace
 from restore.reference import held
 from restore.samples import destroy, opened, write
 from restore.sleeping import snapshot
@@ -23,7 +22,7 @@ def watch(catalog, body, shape=(4, 6), dtype=torch.float32, live=()):
     """Rehearses `body(parameter, tensors by name)`."""
     parameter = torch.empty(shape, dtype=dtype, device="meta")
     keys = [storage_key(tensor) for tensor in live]
-    return rehearse(lambda pairs: body(parameter, dict(pairs)), catalog, {"p": parameter}, keys)
+    return trace(lambda pairs: body(parameter, dict(pairs)), catalog, {"p": parameter}, keys)
 
 
 def fuse(parameter, tensors):
@@ -122,4 +121,4 @@ def test_an_unknown_name_is_an_error_that_names_it(catalog):
             {"k": 0, "q": 1}[name]
 
     with pytest.raises(CheckpointError, match=r"Tensor 'unused' of .*KeyError"):
-        rehearse(load, catalog, {}, [])
+        trace(load, catalog, {}, [])

@@ -1,0 +1,1 @@
+"""Finds, validates and opens a checkpoint's files. It needs neither torch nor vLLM."""
