@@ -17,6 +17,7 @@ __all__ = [
     "Staging",
     "Stream",
     "cores",
+    "digest_keys",
     "digest_memory",
     "replay",
 ]
@@ -27,6 +28,9 @@ DEBUG_BUILD: bool
 
 def cores() -> int:
     """How many cores this process may use, given its affinity and its cgroup."""
+
+def digest_keys() -> bytearray:
+    """The digest's keys, of eight bytes each, for a kernel that computes it elsewhere."""
 
 def digest_memory(storages: Sequence[tuple[int, int]], threads: int) -> bytearray:
     """Eight bytes for each chunk of each (address, size). The caller keeps the memory alive."""

@@ -111,7 +111,7 @@ class LateRuntime:
         self._copies.record().synchronize()
 
     def can_digest(self, storage):
-        return storage.data_ptr() % 8 == 0
+        return storage.data_ptr() % 16 == 0
 
     def digests(self, storages):
         assert all(map(self.can_digest, storages))

@@ -1,21 +1,40 @@
 """The digest and a restore in plain Python: slow, and short enough to check by eye."""
 
 import ctypes
+import struct
 
 CHUNK = 256 << 10
-GOLDEN = 0x9E3779B97F4A7C15
 
 #: Around each width at which some implementation changes its step.
-ODD_SIZES = [1, 7, 8, 9, 63, 64, 65, 4099, 16383, 16384, 16385, CHUNK - 1, CHUNK, CHUNK + 1]
+ODD_SIZES = [1, 7, 8, 9, 127, 128, 129, 4099, 8191, 8192, 8193, CHUNK - 1, CHUNK, CHUNK + 1]
+
+
+def splitmix64(number):
+    z = 0x9E3779B97F4A7C15 * (number + 1) % 2**64
+    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
+    return z ^ z >> 31
+
+
+KEYS = [splitmix64(number) for number in range(4096 + 2 * 66)]
 
 
 def digest(chunk):
-    total = 0
-    for i, start in enumerate(range(0, len(chunk), 8)):
-        word = int.from_bytes(chunk[start : start + 8], "little")
-        x = word ^ (GOLDEN * (i + 1) % 2**64)
-        total += (x % 2**32) * (x >> 32) + x
-    return total % 2**64
+    sums = [[0] * 16, [0] * 16]
+    padded = chunk + bytes(-len(chunk) % 128)
+    for number, (low, high) in enumerate(struct.iter_unpack("<II", padded)):
+        row, column = divmod(number, 16)
+        for turn in (0, 1):
+            key = KEYS[2 * row + turn]
+            sums[turn][column] += ((low + key) % 2**32) * ((high + (key >> 32)) % 2**32)
+    values = [1, len(chunk)]
+    for total in sums[0] + sums[1]:
+        values += [total % 2**32, (total >> 32) % 2**32]
+    low, high = (
+        sum(KEYS[first + place] * value for place, value in enumerate(values)) % 2**64 >> 32
+        for first in (4096, 4096 + 66)
+    )
+    return low | high << 32
 
 
 def digests(*storages):

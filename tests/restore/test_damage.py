@@ -1,12 +1,13 @@
 """Files that change during a sleep give the old bytes or a named problem, never a wrong weight."""
 
 import os
+from dataclasses import replace
 
 import pytest
 import torch
 from fastreload import CheckpointError
 from fastreload.restore.snapshot import replay
-from restore.reference import CHUNK, GOLDEN, held
+from restore.reference import CHUNK, held
 from restore.samples import destroy, noise, opened, overwrite, raw, write
 from restore.sleeping import snapshot, whole
 
@@ -108,10 +109,10 @@ def test_a_checkpoint_saved_anew_in_another_layout_is_found_by_name(asleep):
 
 
 def test_a_tensor_that_is_gone_is_caught_even_if_its_digest_is_zero(tmp_path, device):
-    tensors = {"a": torch.tensor([GOLDEN - 2**64])}
+    tensors = {"a": noise(8)}
     path = write(tmp_path / "model.safetensors", tensors)
     taken = snapshot(tensors, device, tmp_path, opened(path), whole(tensors))
-    assert taken.digests.tolist() == [0]
+    taken = replace(taken, digests=torch.zeros_like(taken.digests))
     destroy(tensors)
     write(path, {"other": noise(80)})
     [problem], _ = replay([taken.reopened()], device)

@@ -79,7 +79,7 @@ class Runtime:
 
     def can_digest(self, storage: torch.Tensor) -> bool:
         """A kernel that read any other would leave the process's CUDA context broken for good."""
-        return storage.device == self._device and storage.data_ptr() % 8 == 0
+        return storage.device == self._device and storage.data_ptr() % 16 == 0
 
     def digests(self, storages: Sequence[torch.Tensor]) -> torch.Tensor:
         from fastreload.device import kernel

@@ -22,7 +22,7 @@ mod stream;
 
 pub use batch::{Batch, Item};
 pub use catalog::{Catalog, Tensor};
-pub use digest::{CHUNK, digest, digest_memory};
+pub use digest::{CHUNK, KEYS, digest, digest_memory};
 pub use error::{Error, Result};
 pub use file::{File, Stamp};
 pub use parallel::Poll;

@@ -14,7 +14,7 @@ mod _core {
     #[pymodule_export]
     use crate::catalog::Catalog;
     #[pymodule_export]
-    use crate::plan::{Plan, Prefetch, digest_memory, replay};
+    use crate::plan::{Plan, Prefetch, digest_keys, digest_memory, replay};
     #[pymodule_export]
     use crate::stream::{Block, Reader, Staging, Stream};
 

@@ -108,3 +108,8 @@ pub fn digest_memory(py: Python, storages: Vec<(usize, u64)>, threads: usize) ->
     let digests = detached(py, |poll| unsafe { core::digest_memory(&storages, threads, poll) })?;
     Ok(packed(py, &digests))
 }
+
+#[pyfunction]
+pub fn digest_keys(py: Python) -> Bytes {
+    packed(py, &core::KEYS)
+}
