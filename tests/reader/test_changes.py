@@ -135,6 +135,7 @@ def test_reopening_notices_any_change_and_nothing_else(folder, change):
     catalog = Catalog([Location(folder)])
     assert catalog.reopened() is catalog
     assert catalog.is_same(Catalog([Location(folder)]))
+    assert not catalog.is_same(None)
     change(folder)
     assert not catalog.reopened().is_same(catalog)
 

@@ -54,6 +54,16 @@ def test_only_the_files_that_the_index_names_are_downloaded(hub):
     assert {path.name for path in (hub.cache / "first").iterdir()} == {INDEX, *shards}
 
 
+@pytest.mark.parametrize("has_consolidated", [True, False])
+def test_a_model_in_mistrals_format_is_chosen_as_in_a_folder(hub, has_consolidated):
+    commit = save(hub.remote / "first", weights())
+    (commit / "params.json").write_text("{}")
+    if has_consolidated:
+        save(commit, {"consolidated.safetensors": weights(seed=9)[FIRST]}, index=False)
+    assert read(REPO) == read(commit)
+    assert (hub.cache / "first" / FIRST).exists() != has_consolidated
+
+
 def test_a_branch_that_moves_during_the_download_gives_one_version(hub):
     first = save(hub.remote / "first", weights())
     save(hub.remote / "second", weights(seed=9))

@@ -4,7 +4,8 @@ import json
 import os
 
 import pytest
-from fastreload import Checkpoint
+from fastreload import Checkpoint, CheckpointError
+from fastreload.checkpoint.files import Location
 from reader.samples import INDEX, entry, packed, read, save_index
 
 FILE = "model.safetensors"
@@ -106,6 +107,30 @@ def test_an_index_of_too_many_entries_is_refused_unparsed(tmp_path, cost):
     message, nbytes = cost(tmp_path)
     assert "limit of 2,000,000 entries" in message
     assert nbytes < 40 * MB
+
+
+def test_an_index_may_have_two_million_entries(tmp_path):
+    entries = b",".join(b'"%d":"a"' % number for number in range(2_000_000))
+    index = b'{"metadata":{"total_size":1,"format":"pt"},"weight_map":{%s}}' % entries
+    (tmp_path / INDEX).write_bytes(index)
+    assert len(Location(tmp_path).shards().owners) == 2_000_000
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("name", ["{}", 'a[{}], "{{,,,'], ids=["plain", "punctuated"])
+def test_only_entries_count_towards_an_indexs_limit(tmp_path, monkeypatch, name, encoding):
+    monkeypatch.setattr("fastreload.checkpoint.index._MAX_ENTRIES", 100)
+    monkeypatch.setattr("fastreload.checkpoint.index._MAX_VALUES", 110)
+
+    def owners(count):
+        weight_map = dict.fromkeys(map(name.format, range(count)), FILE)
+        (tmp_path / INDEX).write_text(json.dumps({"weight_map": weight_map}), encoding)
+        return Location(tmp_path).shards().owners
+
+    assert len(owners(100)) == 100
+    for count in (101, 200):
+        with pytest.raises(CheckpointError, match="over the limit"):
+            owners(count)
 
 
 def test_a_tensor_may_have_64_dimensions_and_no_more(tmp_path, refusal):

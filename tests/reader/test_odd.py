@@ -207,6 +207,14 @@ def test_the_mistral_format_chooses_the_consolidated_file(folder):
     assert location.shards().paths == [folder / "consolidated.safetensors"]
 
 
+def test_mistrals_own_configuration_chooses_the_consolidated_file_if_there_is_one(folder, clean):
+    (folder / "params.json").write_text("{}")
+    assert read(folder) == clean
+    consolidated_copy(folder)
+    assert read(folder) == reference(folder / "consolidated.safetensors")
+    assert Location(folder, INDEX).shards().paths == [folder / FIRST, folder / SECOND]
+
+
 def test_a_second_source_has_its_own_files_and_prefix(folder, clean):
     save(folder, {"head.safetensors": {"weight": noise([4])}}, index=False)
     head = Location(folder, patterns=("none.safetensors", "head.*"), prefix="head.")

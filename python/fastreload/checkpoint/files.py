@@ -11,7 +11,11 @@ from fastreload.checkpoint.index import read as read_index
 from fastreload.errors import CheckpointError, some
 
 INDEX = "model.safetensors.index.json"
+MISTRAL_INDEX = "consolidated.safetensors.index.json"
+#: With this beside `consolidated*.safetensors`, vLLM builds the model in Mistral's own format.
+MISTRAL_CONFIG = "params.json"
 
+_MISTRAL_SHARDS = "consolidated*.safetensors"
 _NUMBERED = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.safetensors)")
 _HUB_ID = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)?", re.ASCII)
 #: Files that lie beside a model's own shards without being part of them.
@@ -24,7 +28,8 @@ class Location:
     """Where a checkpoint is on this machine. Its files are listed anew each time."""
 
     path: Path
-    index: str = INDEX
+    #: `INDEX` or `MISTRAL_INDEX` insists on that format. Otherwise the folder's files decide.
+    index: str | None = None
     #: If given, the first of these that matches chooses the files, and no index does.
     patterns: tuple[str, ...] = ()
     #: Put before every tensor's name.
@@ -48,10 +53,10 @@ class Location:
         if self.patterns:
             wanted = " or ".join(map(repr, self.patterns))
             raise CheckpointError(f"{str(self.path)!r} holds no file like {wanted}; download it.")
-        if os.path.lexists(self.path / self.index):
-            return read_index(self.path / self.index)
-        family = "consolidated" if self.index.startswith("consolidated") else ""
-        paths = _visible(self.path, f"{family}*.safetensors")
+        chosen = self.index or (MISTRAL_INDEX if _is_mistral(self.path) else INDEX)
+        if os.path.lexists(self.path / chosen):
+            return read_index(self.path / chosen)
+        paths = _visible(self.path, _MISTRAL_SHARDS if chosen == MISTRAL_INDEX else "*.safetensors")
         for bystander in _BYSTANDERS:
             paths = [path for path in paths if not path.name.startswith(bystander)] or paths
         indexes = _visible(self.path, "*.safetensors.index.json")
@@ -99,12 +104,16 @@ def _download(repo: str, revision: str | None, download_dir: str | None) -> Path
 
     try:
         # The index first, so that a second copy of the weights beside it is not fetched.
-        folder = fetch([INDEX, "config.json"], revision)
+        folder = fetch([INDEX, "config.json", MISTRAL_CONFIG], revision)
+        # A snapshot's folder is named after its commit, which the branch may leave meanwhile.
+        if (folder / MISTRAL_CONFIG).exists():
+            folder = fetch([_MISTRAL_SHARDS, MISTRAL_INDEX], folder.name)
+        if _is_mistral(folder):
+            return folder
         wanted = ["*.safetensors", "*.safetensors.index.json"]
         if (folder / INDEX).exists():
             paths = read_index(folder / INDEX).paths
             wanted = [glob.escape(str(path.relative_to(folder))) for path in paths]
-        # A snapshot's folder is named after its commit, which the branch may leave meanwhile.
         folder = fetch(wanted, folder.name)
     except CheckpointError:
         raise
@@ -119,6 +128,10 @@ def _download(repo: str, revision: str | None, download_dir: str | None) -> Path
             f"{repo!r} has no safetensors file on the Hub; convert it, or choose another model."
         )
     return folder
+
+
+def _is_mistral(folder: Path) -> bool:
+    return (folder / MISTRAL_CONFIG).exists() and bool(_visible(folder, _MISTRAL_SHARDS))
 
 
 def _visible(folder: Path, pattern: str) -> list[Path]:

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -11,10 +12,14 @@ from fastreload.errors import CheckpointError
 #: The largest real checkpoints have 495,000 tensors, an index of 60 MB and hundreds of shards.
 MAX_SHARDS = 10_000
 _MAX_ENTRIES = 2_000_000
+#: Room for the index's own structure and its metadata.
+_MAX_VALUES = _MAX_ENTRIES + 100_000
 _MAX_BYTES = 250_000_000
 #: Linux's limit for a path.
 _MAX_FILE_NAME = 4096
 _SHOWN = 300
+_TOO_MANY = f"is over the limit of {_MAX_ENTRIES:,} entries for an index"
+_MARK = re.compile(r'[",\[{]')
 
 
 @dataclass
@@ -51,10 +56,8 @@ def _contents(index: Path) -> bytes:
 
 
 def _parse(data: bytes) -> object:
-    # Every value follows one of these, so the count bounds what the parser would build.
-    if sum(map(data.count, b",[{")) > _MAX_ENTRIES:
-        raise _Damaged(f"is over the limit of {_MAX_ENTRIES:,} entries for an index")
     try:
+        _check_count(data)
         return json.loads(data, object_pairs_hook=_unambiguous)
     except RecursionError:
         raise _Damaged("is nested deeper than Python's recursion limit") from None
@@ -67,6 +70,22 @@ def _parse(data: bytes) -> object:
         if start.startswith(b"<"):
             raise _Damaged("is an HTML or XML page, not the index") from None
         raise _Damaged(f"is cut off or not valid JSON ({error})") from None
+
+
+def _check_count(data: bytes) -> None:
+    """Every value follows a comma or a bracket, so their count bounds what a parser would build."""
+    if sum(map(data.count, b",[{")) <= _MAX_VALUES:
+        return
+    # This slower count leaves out those that are part of a name.
+    text, decoder = data.decode(json.detect_encoding(data), "surrogatepass"), json.JSONDecoder()
+    at = values = strings = 0
+    while mark := _MARK.search(text, at):
+        if mark[0] == '"':
+            at, strings = decoder.raw_decode(text, mark.start())[1], strings + 1
+        else:
+            at, values = mark.end(), values + 1
+        if values > _MAX_VALUES or strings > 2 * _MAX_VALUES:
+            raise _Damaged(_TOO_MANY)
 
 
 def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -83,6 +102,8 @@ def _weight_map(content: object) -> dict[str, str]:
     weight_map = content.get("weight_map") if isinstance(content, dict) else None
     if not isinstance(weight_map, dict) or not weight_map:
         raise _Damaged('has no "weight_map" of tensors')
+    if len(weight_map) > _MAX_ENTRIES:
+        raise _Damaged(_TOO_MANY)
     for name, file in weight_map.items():
         if not isinstance(file, str):
             raise _Damaged(f"gives tensor {name[:_SHOWN]!r} a value that is not a file name")
