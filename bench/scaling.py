@@ -18,6 +18,7 @@ from fastreload import device as devices
 from fastreload.bench.machine import back_free_pages, memory_bytes
 from fastreload.checkpoint.catalog import Catalog
 from fastreload.checkpoint.files import INDEX, Location
+from fastreload.restore.image import Labels
 from fastreload.restore.snapshot import Snapshot, Verbatim, replay, take
 from fastreload.restore.storages import Storages
 from fastreload.restore.store import Store
@@ -88,13 +89,14 @@ def _measure(folder: Path, count: int) -> list[tuple[float, int]]:
     def planned() -> Snapshot:
         hints = trace(partial(_load, stand_ins), catalog, stand_ins, ()).hints
         verbatim = Verbatim(catalog, hints, live, storages, device)
-        return take(storages, digests, verbatim, Store(folder / "images", 1), {})
+        labels = Labels("bench", "target", 0, updates=False)
+        return take(storages, digests, verbatim, Store(folder / "images", 1), labels)
 
     catalog = timed(opened)
     snapshot = timed(planned)
     for data in storages.data:
         data.fill_(0xFF)
-    problems, _ = timed(lambda: replay([snapshot], device))
+    problems = timed(lambda: replay([snapshot], device)).problems
     assert problems == [None] and snapshot.image is None
     return steps
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from fastreload.checkpoint.catalog import Catalog
 from fastreload.device import Device, Use
+from fastreload.restore.image import Labels
 from fastreload.restore.snapshot import Snapshot, Verbatim, replay, take
 from fastreload.restore.storages import Storages
 from fastreload.restore.store import Store
@@ -97,7 +98,7 @@ class Peer(Method):
 class Stream(Method):
     def __init__(self, setup: Setup, use: Use) -> None:
         super().__init__(setup)
-        self._use: Use = use
+        self._use = use
         self._reads = [_trace(model, setup.catalog).reads for model in setup.models]
         self._storages = [Storages(model.parameters.items()) for model in setup.models]
 
@@ -129,10 +130,11 @@ class Replay(Method):
                 )
                 verbatim = Verbatim(catalog, hints, model.parameters, storages, device)
             digests = device.digests(storages.data)
-            self._snapshots[model] = take(storages, digests, verbatim, store, {}, earlier)
+            labels = Labels("bench", "target", 0, updates=False)
+            self._snapshots[model] = take(storages, digests, verbatim, store, labels, earlier)
 
     def restore(self) -> None:
-        problems, _ = replay(list(self._snapshots.values()), self.setup.device)
+        problems = replay(list(self._snapshots.values()), self.setup.device).problems
         if any(problems):
             raise RuntimeError(problems)
 
@@ -141,8 +143,8 @@ def methods(setup: Setup, stack: ExitStack) -> Iterator[tuple[str, Method]]:
     yield LEVEL_1, Backup(setup, stack)
     for name, read in PEERS.items():
         yield name, Peer(setup, read)
-    yield "stream, pinned host tensors", Stream(setup, "slice")
-    yield "stream, tensors on the device", Stream(setup, "copy")
+    yield "stream, pinned host tensors", Stream(setup, Use.SLICE)
+    yield "stream, tensors on the device", Stream(setup, Use.COPY)
     yield REPLAY, Replay(setup)
 
 

@@ -1,16 +1,18 @@
 """The Rust core. Calls that read files release the GIL and can be interrupted."""
 
 from collections.abc import Sequence
+from ctypes import Array, c_ubyte
 from os import PathLike
-from typing import Literal, final
+from typing import ClassVar, final
 
-from typing_extensions import Self
+from typing_extensions import CapsuleType, Self
 
 __all__ = [
     "CHUNK",
     "DEBUG_BUILD",
     "Block",
     "Catalog",
+    "Lend",
     "Plan",
     "Prefetch",
     "Reader",
@@ -32,15 +34,15 @@ def cores() -> int:
 def digest_keys() -> bytearray:
     """The digest's keys, of eight bytes each, for a kernel that computes it elsewhere."""
 
-def digest_memory(storages: Sequence[tuple[int, int]], threads: int) -> bytearray:
-    """Eight bytes for each chunk of each (address, size). The caller keeps the memory alive."""
+def digest_memory(storages: Sequence[CapsuleType], threads: int) -> bytearray:
+    """Eight bytes for each chunk. A storage is the DLPack capsule of flat bytes in host memory."""
 
 def replay(
-    plans: Sequence[tuple[Plan, Sequence[int]]], threads: int
-) -> tuple[list[bytearray], int]:
-    """Write each plan to host storages at the given addresses, which the caller keeps alive.
+    plans: Sequence[tuple[Plan, Sequence[CapsuleType]]], threads: int
+) -> list[tuple[bytearray, int]]:
+    """Write each plan to its storages, which are given as for `digest_memory`.
 
-    Returns each plan's digests of what it wrote, and the bytes read past the page cache.
+    Returns each plan's digests of what it wrote, and the bytes that it read past the page cache.
     """
 
 @final
@@ -56,8 +58,14 @@ class Catalog:
         """Name, dtype, shape, file, offset in the file and size, sorted by name."""
     def select(self, include: Sequence[str], exclude: Sequence[str]) -> list[int]:
         """The tensors that start with a prefix in `include` and with none in `exclude`."""
+    def stamps(self) -> list[tuple[int, int, int, int, int]]:
+        """What `files` gives for each open file, but as it is now."""
+    def check(self) -> None:
+        """Raise `CheckpointError` unless `is_intact`."""
     def is_intact(self) -> bool:
-        """Whether nobody wrote to the open files. Their paths may lead elsewhere by now."""
+        """Whether time stamps prove that nobody wrote to the open files, wherever they are now."""
+    def may_be_intact(self) -> bool:
+        """Whether the open files have their size and mtime, which a rename, link or chmod keeps."""
     def prefetch(self) -> Prefetch: ...
 
 @final
@@ -69,31 +77,35 @@ class Staging:
     def address(self) -> int: ...
     @property
     def size(self) -> int: ...
+    def buffer(self) -> Array[c_ubyte]:
+        """All of the pool, which lives for as long as the array does."""
 
 @final
 class Block:
     """Memory that keeps its bytes for as long as this object lives."""
 
-    @property
-    def address(self) -> int: ...
-    @property
-    def is_staged(self) -> bool: ...
+    def buffer(self) -> Array[c_ubyte]:
+        """Its bytes. The array keeps the block alive."""
+
+@final
+class Lend:
+    """Which blocks of a stream are the file's own pages, and not a copy."""
+
+    NEVER: ClassVar[Lend]
+    #: Those that do not fit: they are too large, or the consumer is keeping all the staging.
+    OVERFLOW: ClassVar[Lend]
+    #: Those, and any that are in the page cache.
+    CACHED: ClassVar[Lend]
 
 @final
 class Reader:
-    """A catalog's files, mapped for one operation."""
+    """A catalog's files, mapped for one operation. It takes any that `may_be_intact`."""
 
     def __new__(cls, catalog: Catalog, threads: int, direct: bool) -> Self:
         """With `direct`, uncached bytes bypass the page cache."""
     def lend(self, file: int) -> Block:
         """The file's own pages, read when touched. Writes to them stay private."""
-    def stream(
-        self,
-        order: Sequence[int],
-        staging: Staging,
-        lend: Literal["never", "oversized", "cached"],
-        split: bool,
-    ) -> Stream:
+    def stream(self, order: Sequence[int], staging: Staging, *, lend: Lend, split: bool) -> Stream:
         """Start reading. With `split`, large tensors arrive in parts."""
     def check(self) -> None:
         """Raise `CheckpointError` if what was read or lent may have changed meanwhile."""
@@ -103,7 +115,7 @@ class Stream:
     def next(self) -> tuple[Block, list[tuple[int, int, int, int]]] | None:
         """A block, and its items: tensor or storage, start in it, place in the block, size."""
     def is_starved(self) -> bool:
-        """Whether the next block would be pageable overflow unless one is released first."""
+        """Whether the next block would be pageable memory unless one is released first."""
     def close(self) -> int:
         """Stop reading. Returns the bytes that were read past the page cache."""
 

@@ -58,7 +58,9 @@ class Checkpoint:
     def _stream(
         self, order: list[int], device: devices.Device
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        with device.receive(self._catalog, order, "keep") as delivery:
+        with device.receive(self._catalog, order, devices.Use.KEEP) as delivery:
+            # No digest judges these bytes, so only the strictest time stamp will do.
+            self._catalog.core.check()
             for number in order:
                 yield self._catalog.entries[number].name, next(delivery.tensors)
 

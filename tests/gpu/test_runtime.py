@@ -3,7 +3,7 @@
 import pytest
 import torch
 from fastreload import _core
-from fastreload.device import Limits, choose, memory
+from fastreload.device import Limits, Use, choose, memory
 from fastreload.device.runtime import Runtime
 from restore.samples import noise, opened, write
 
@@ -14,7 +14,7 @@ def staging():
 
 
 def seen(staging):
-    return memory.raw(memory.window(staging.address, staging), 0, staging.size)
+    return memory.raw(staging.buffer(), 0, staging.size)
 
 
 def test_staging_is_pinned_until_it_is_unpinned(cuda, staging):
@@ -37,6 +37,6 @@ def test_a_load_leaves_no_device_memory_reserved(tmp_path, cuda):
     catalog = opened(write(tmp_path / "model.safetensors", {"a": noise(30 << 20)}))
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved(cuda)
-    with choose(cuda, Limits()).receive(catalog, [0], "copy") as delivery:
+    with choose(cuda, Limits()).receive(catalog, [0], Use.COPY) as delivery:
         assert [tensor.device for tensor in delivery.tensors] == [cuda]
     assert torch.cuda.memory_reserved(cuda) == before

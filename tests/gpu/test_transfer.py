@@ -5,7 +5,7 @@ from itertools import islice
 import pytest
 import torch
 from fastreload import Checkpoint
-from fastreload.device import Limits, choose
+from fastreload.device import Limits, Use, choose
 from fastreload.restore.snapshot import replay
 from fastreload.restore.stream import Feed, stream
 from restore import reference
@@ -57,7 +57,7 @@ def test_a_checkpoint_streams_to_the_device(tmp_path, where, staging):
 
 
 @each_staging
-@pytest.mark.parametrize("use", ["keep", "copy", "slice"])
+@pytest.mark.parametrize("use", Use)
 @pytest.mark.parametrize("cached", [True, False])
 def test_loaders_that_never_wait_get_the_right_bytes(tmp_path, where, staging, use, cached):
     catalog = opened(path := write(tmp_path / "model.safetensors", TENSORS))

@@ -14,6 +14,9 @@ import torch
 from fastreload import Checkpoint, cli
 from fastreload.bench import show
 from fastreload.bench.methods import Row
+from fastreload.checkpoint.catalog import Catalog
+from fastreload.checkpoint.files import Location
+from fastreload.restore import image
 from rich.console import Console
 
 STORED = Path(__file__).parent / "stored"
@@ -47,6 +50,16 @@ def test_an_image_of_version_1_gives_back_the_trainers_bytes():
     [(name, data)] = Checkpoint(IMAGE_1).stream()
     assert name == "model.norm.weight@0"
     assert torch.equal(data.view(torch.bfloat16), (torch.arange(256.0) / 128 + 1).bfloat16())
+
+
+def test_the_runs_of_an_image_of_version_1_are_found():
+    stored = image.read(Catalog([Location(IMAGE_1)]))
+    assert (stored.labels.role, stored.labels.rank, stored.labels.updates) == ("target", 0, True)
+    [(place, run)] = stored.runs.items()
+    assert (place, stored.manifest) == (("model.norm.weight", 0), None)
+    data = bytearray(IMAGE_1.read_bytes()[run.offset : run.offset + run.nbytes])
+    expected = (torch.arange(256.0) / 128 + 1).bfloat16()
+    assert torch.equal(torch.frombuffer(data, dtype=torch.bfloat16), expected)
 
 
 def test_a_benchmark_of_version_1_is_still_read_and_shown(tmp_path):

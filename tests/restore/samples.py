@@ -72,3 +72,21 @@ def overwrite(path, offset, data):
 def destroy(tensors):
     for tensor in tensors.values():
         tensor.untyped_storage().fill_(0xFF)
+
+
+def renamed_and_succeeded(path):
+    path.rename(path.with_suffix(".bak"))
+    path.write_bytes(b"the next version")
+
+
+def linked_and_deleted(path):
+    path.with_suffix(".bak").hardlink_to(path)
+    path.unlink()
+
+
+def made_read_only(path):
+    path.chmod(0o400)
+
+
+#: What may happen to a file without a change to its bytes or its modification time.
+HARMLESS = [renamed_and_succeeded, linked_and_deleted, made_read_only, os.unlink]

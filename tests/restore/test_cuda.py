@@ -7,7 +7,7 @@ from itertools import islice
 import pytest
 import torch
 from fastreload import CheckpointError
-from fastreload.device import Limits
+from fastreload.device import Limits, Use
 from fastreload.device.cuda import Cuda
 from fastreload.restore.snapshot import replay
 from restore.late import LateRuntime
@@ -20,7 +20,7 @@ TENSORS = dict(sorted(assorted().items()))
 #: Enough to go round the staging many times, and each small enough to be staged.
 EVEN = {f"{number:03}": noise(6000, number) for number in range(200)}
 
-each_use = pytest.mark.parametrize("use", ["keep", "copy", "slice"])
+each_use = pytest.mark.parametrize("use", Use)
 
 
 @pytest.fixture
@@ -87,10 +87,10 @@ def test_tensors_keep_their_bytes_for_as_long_as_they_are_held(runtime, path, us
 @pytest.mark.parametrize(
     ("use", "free_bytes", "on_device"),
     [
-        ("keep", 0, True),
-        ("copy", 1 << 30, True),
-        ("copy", STAGING, False),
-        ("slice", 1 << 30, False),
+        (Use.KEEP, 0, True),
+        (Use.COPY, 1 << 30, True),
+        (Use.COPY, STAGING, False),
+        (Use.SLICE, 1 << 30, False),
     ],
 )
 def test_tensors_come_on_the_device_where_that_suits_and_fits(path, use, free_bytes, on_device):
@@ -104,7 +104,7 @@ def test_tensors_come_on_the_device_where_that_suits_and_fits(path, use, free_by
 
 
 def test_scratch_is_bounded_and_given_back_before_the_kv_cache_wakes(runtime, path):
-    with receive(Cuda(Limits(STAGING), runtime), write(path, EVEN), "copy") as delivery:
+    with receive(Cuda(Limits(STAGING), runtime), write(path, EVEN), Use.COPY) as delivery:
         load(runtime, delivery.tensors)
     assert 0 < runtime.most_scratch <= 3 * STAGING
     assert not runtime.holds_scratch
@@ -124,7 +124,7 @@ def test_leaving_early_finishes_the_copies_that_were_started(runtime, path, use,
         raised = KeyboardInterrupt
     assert raised is error
     assert are(copies, dict(islice(EVEN.items(), count)))
-    assert use == "keep" or not runtime.holds_scratch
+    assert use is Use.KEEP or not runtime.holds_scratch
 
 
 @each_use
@@ -193,7 +193,7 @@ def test_where_pinning_is_refused_the_bytes_are_the_same_with_one_warning(asleep
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert replay(snapshots, device)[0] == [None, None]
-        for use in ("keep", "copy", "slice"):
+        for use in Use:
             with receive(device, path, use) as delivery:
                 copies = load(runtime, delivery.tensors)
             assert are(copies, EVEN)

@@ -10,7 +10,7 @@ import torch
 from fastreload.device import Limits
 from fastreload.device.cuda import Cuda
 from fastreload.device.host import Host
-from fastreload.restore.snapshot import replay
+from fastreload.restore.snapshot import replay, restore
 from fastreload.restore.storages import Storages
 from fastreload.restore.trace import Hint
 from hypothesis import given, settings
@@ -90,7 +90,7 @@ def test_replay_equals_a_plain_restore(on_gpu, models, cached, staging_bytes):
             destroy(tensors)
         if not cached:
             evict(*folder.glob("*/*.safetensors"))
-        problems, _ = replay(snapshots, device)
+        problems = replay(snapshots, device).problems
     assert problems == [None] * len(models)
     assert [held(tensors) for tensors, *_ in built] == before
     for (_, hinted, _), taken in zip(models, snapshots, strict=True):
@@ -167,3 +167,24 @@ def test_a_later_sleep_replaces_an_image_that_was_harmed(tmp_path, host, harm):
     else:
         overwrite(first.image.path, len(saved) - 1, b"xx")
     assert again(first, host, tmp_path).image.path.read_bytes() == saved
+
+
+def test_skipped_storages_are_neither_saved_nor_put_back(tmp_path, device):
+    tensors = {"on the host": noise(CHUNK + 1, 1), "a": noise(100, 2)}
+    taken, before = snapshot(tensors, device, tmp_path, skipped=[0]), held(tensors)["a"]
+    assert [entry.name for entry in taken.image.catalog.entries] == ["a@0"]
+    assert again(taken, device, tmp_path).image.plan.nbytes == CHUNK + 101
+    destroy(tensors)
+    assert restore([taken], device)[:2] == ([None], 100)
+    assert held(tensors)["a"] == before
+    assert tensors["on the host"].unique().tolist() == [0xFF]
+
+
+def test_only_a_plan_that_was_read_past_the_page_cache_is_cold(tmp_path, device):
+    warm, cold = (snapshot({"a": noise(4 * CHUNK, seed)}, device, tmp_path) for seed in (1, 2))
+    evict(cold.image.path)
+    [(_, uncached_bytes)] = device.replay([(cold.plan, cold.storages.data)])
+    if not uncached_bytes:
+        pytest.skip("this file system has no direct reads")
+    evict(cold.image.path)
+    assert restore([warm, cold], device) == ([None, None], 8 * CHUNK, [cold.plan])

@@ -1,27 +1,28 @@
 """Images appear whole or not at all, stay private, and do not pile up."""
 
+import errno
 import os
+import pwd
 import resource
 import signal
 import stat
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from threading import Barrier
 
 import pytest
-from fastreload import WakeError
-from fastreload.restore import cache
-from fastreload.restore.snapshot import replay, take
+from fastreload import Error, WakeError
+from fastreload.cli import main
+from fastreload.restore.snapshot import Verbatim, replay, take
 from fastreload.restore.storages import Storages
 from fastreload.restore.store import Store
 from restore.reference import CHUNK, held
-from restore.samples import destroy, noise
-from restore.sleeping import again, snapshot
-
-UPDATES = {cache.UPDATES_KEY: "true"}
+from restore.samples import destroy, noise, opened, write
+from restore.sleeping import CACHE, UPDATES, again, snapshot, whole
 
 STOPS_HALF_WAY = """
 import pathlib, signal, sys
@@ -162,3 +163,44 @@ def test_engines_that_save_the_same_images_at_once_all_wake(tmp_path, host):
     with ThreadPoolExecutor(4) as pool:
         lasts = list(pool.map(lambda _: train(40, host, tmp_path, replicas), range(4)))
     assert set(tmp_path.iterdir()) == {taken.image.path for taken in lasts}
+
+
+@pytest.mark.parametrize("labels", [CACHE, UPDATES], ids=["cache", "updates"])
+@pytest.mark.parametrize("call", ["mkstemp", "link", "fsync"])
+def test_a_prune_at_any_step_does_not_fail_a_save(tmp_path, host, monkeypatch, call, labels):
+    module = tempfile if call == "mkstemp" else os
+    real, prunes = getattr(module, call), iter(range(3))
+
+    def then_prune(*arguments):
+        result = real(*arguments)
+        if next(prunes, None) is not None:
+            assert main(["cache", "prune", "--force", "--cache-dir", str(tmp_path)]) == 0
+        return result
+
+    monkeypatch.setattr(module, call, then_prune)
+    taken = snapshot(tensors := {"a": noise(1000)}, host, tmp_path, labels=labels)
+    assert list(tmp_path.iterdir()) == [taken.image.path]
+    assert wakes(taken, tensors, host)
+
+
+def test_a_file_system_without_hard_links_takes_images_too(tmp_path, host, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    monkeypatch.setattr(os, "link", refuse)
+    taken = snapshot(tensors := {"a": noise(1000)}, host, tmp_path)
+    assert list(tmp_path.iterdir()) == [taken.image.path]
+    assert wakes(taken, tensors, host)
+
+
+def test_a_user_with_no_home_needs_a_folder_only_for_an_image(tmp_path, host, monkeypatch):
+    for name in ("HOME", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    tensors = {"a": noise(1000)}
+    catalog, storages = opened(write(tmp_path / "a", tensors)), Storages(tensors.items())
+    verbatim = Verbatim(catalog, whole(tensors), tensors, storages, host)
+    digests = host.digests(storages.data)
+    assert wakes(take(storages, digests, verbatim, Store(None, 1), CACHE), tensors, host)
+    with pytest.raises(Error, match=r"no home folder.*cache_dir"):
+        take(storages, digests, None, Store(None, 1), CACHE)

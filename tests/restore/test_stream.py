@@ -2,13 +2,15 @@
 
 import os
 from itertools import islice
+from pathlib import Path
 
 import pytest
 import torch
 from fastreload import CheckpointError
+from fastreload.device import Use
 from fastreload.device.cuda import Cuda
 from fastreload.restore.stream import Feed, stream
-from restore.samples import assorted, described, evict, noise, opened, overwrite, write
+from restore.samples import HARMLESS, assorted, described, evict, noise, opened, overwrite, write
 
 TENSORS = dict(sorted(assorted().items()))
 ALL = range(len(TENSORS))
@@ -19,7 +21,7 @@ def path(tmp_path):
     return write(tmp_path / "model.safetensors", TENSORS)
 
 
-@pytest.fixture(params=["copy", "slice"])
+@pytest.fixture(params=[Use.COPY, Use.SLICE])
 def use(request):
     return request.param
 
@@ -53,7 +55,7 @@ def test_a_wrong_guess_of_what_is_read_gives_the_same_tensors(path, device, use,
 def test_a_tensor_that_several_models_need_is_read_once(tmp_path, device, models):
     tensors = {"shared": noise(5000)}
     catalog = opened(path := write(tmp_path / "model.safetensors", tensors))
-    feeds = [Feed(catalog, [0], "keep") for _ in range(models)]
+    feeds = [Feed(catalog, [0], Use.KEEP) for _ in range(models)]
     with pytest.raises(CheckpointError), stream(feeds, device) as streams:
         loaded = [load(streams[0], device)]
         # From here on, a second read would show.
@@ -100,3 +102,52 @@ def test_a_loaders_own_error_comes_through(path, device, use):
     feed = Feed(opened(path), ALL, use)
     with pytest.raises(KeyError, match="scalar"), stream([feed], device) as [pairs]:
         raise KeyError(next(pairs)[0])
+
+
+@pytest.mark.parametrize("change", HARMLESS)
+def test_an_open_file_is_streamed_whatever_became_of_its_name(path, device, use, change):
+    catalog = opened(path)
+    change(path)
+    assert catalog.core.may_be_intact()
+    with stream([Feed(catalog, ALL[::2], use)], device) as [pairs]:
+        assert load(pairs, device) == described(TENSORS)
+
+
+@pytest.mark.parametrize("keeps_time", [False, True])
+def test_a_file_rewritten_in_another_order_is_not_read_as_before(tmp_path, host, keeps_time):
+    tensors = {"a": noise(100, 1), "b": noise(100, 2)}
+    os.utime(path := write(tmp_path / "model.safetensors", tensors), (0, 0))
+    catalog = opened(path)
+    while catalog.core.is_intact():
+        write(path, dict(reversed(tensors.items())))
+        if keeps_time:
+            os.utime(path, (0, 0))
+    assert catalog.core.may_be_intact() == keeps_time
+    with pytest.raises(CheckpointError, match="changed"), stream([Feed(catalog, [0])], host) as [p]:
+        load(p, host)
+
+
+def test_a_rewrite_during_the_stream_is_caught_though_it_keeps_the_time(path, device, use):
+    os.utime(path, (0, 0))
+    feed = Feed(opened(path), ALL, use)
+    with pytest.raises(CheckpointError, match="changed"), stream([feed], device) as [pairs]:
+        next(pairs)
+        while feed.catalog.core.is_intact():
+            overwrite(path, path.stat().st_size - 4, b"late")
+            os.utime(path, (0, 0))
+        load(pairs, device)
+
+
+@pytest.mark.parametrize("cached", [True, False])
+def test_a_model_that_keeps_every_tensor_gets_no_copy_beyond_the_staging(tmp_path, device, cached):
+    tensors = {f"{number:03}": noise(6000, number) for number in range(200)}
+    catalog = opened(path := write(tmp_path / "model.safetensors", tensors))
+    if not cached:
+        evict(path)
+    with stream([Feed(catalog, range(200))], device) as [pairs]:
+        kept = dict(pairs)
+    maps = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(path) in line]
+    lent = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in maps]
+    copied = [t for t in kept.values() if not any(t.data_ptr() in pages for pages in lent)]
+    assert sum(tensor.nbytes for tensor in copied) <= device.limits.staging_bytes
+    assert described(kept) == described(tensors)

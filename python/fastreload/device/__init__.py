@@ -12,6 +12,7 @@ from fastreload.device.base import (
 )
 from fastreload.device.cuda import Cuda
 from fastreload.device.host import Host
+from fastreload.device.memory import fingerprint
 from fastreload.device.runtime import Runtime
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "Use",
     "checked_staging_bytes",
     "choose",
+    "fingerprint",
 ]
 
 

@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Literal
+from enum import Enum, auto
+from typing import NamedTuple
 
 import torch
 
@@ -16,11 +17,16 @@ _MIN_STAGING_BYTES = 4096
 #: More than this many copying threads only contend for memory.
 _MAX_THREADS = 16
 
-#: What the consumer does with a tensor:
-#: - "keep": holds it for as long as it likes, on the device.
-#: - "copy": copies all of it to the device soon, and checks the files afterwards.
-#: - "slice": the same, but it may copy only a part, or hold it for a while first.
-Use = Literal["keep", "copy", "slice"]
+
+class Use(Enum):
+    """What a consumer does with a tensor."""
+
+    #: It holds the tensor for as long as it likes, on the device.
+    KEEP = auto()
+    #: It copies all of the tensor to the device soon, and checks the files afterwards.
+    COPY = auto()
+    #: The same, but it may copy only a part, or hold the tensor for a while first.
+    SLICE = auto()
 
 
 def checked_staging_bytes(value: object) -> int:
@@ -53,6 +59,13 @@ class Delivery:
     uncached_bytes: int = 0
 
 
+class Replayed(NamedTuple):
+    #: Those of the chunks that the plan covers, among others that mean nothing.
+    digests: torch.Tensor
+    #: Bytes that were read past the page cache.
+    uncached_bytes: int
+
+
 class Device(ABC):
     """A storage is given as a flat tensor of bytes, and digests as an int64 tensor on the host."""
 
@@ -66,14 +79,8 @@ class Device(ABC):
         """Start reading the tensors numbered in `order`, with this share of the staging."""
 
     @abstractmethod
-    def replay(
-        self, plans: Sequence[tuple[_core.Plan, Sequence[torch.Tensor]]]
-    ) -> tuple[list[torch.Tensor], int]:
-        """Write each plan to its storages.
-
-        Returns the digests of the chunks that each plan covers, among others that mean
-        nothing, and the bytes that were read past the page cache.
-        """
+    def replay(self, plans: Sequence[tuple[_core.Plan, Sequence[torch.Tensor]]]) -> list[Replayed]:
+        """Write each plan to its storages."""
 
     @abstractmethod
     def digests(self, storages: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -12,7 +12,7 @@ import torch
 from fastreload import _core
 from fastreload.checkpoint.catalog import Catalog, Entry
 from fastreload.device import memory
-from fastreload.device.base import Delivery, Device, Limits, Use
+from fastreload.device.base import Delivery, Device, Limits, Replayed, Use
 from fastreload.device.runtime import Event, Runtime
 
 #: Batches that are on their way to the device ahead of the consumer.
@@ -52,10 +52,11 @@ class Cuda(Device):
         staging = self._staging(share, sum(sizes))
         # The consumer's last tensor, the one it asks for, and the one on its way.
         room = 3 * max(sizes, default=0) + staging.size
-        on_device = use == "keep" or (use == "copy" and self._runtime.free_bytes() > room)
-        stream = reader.stream(order, staging, "never" if on_device else "oversized", on_device)
+        on_device = use is Use.KEEP or (use is Use.COPY and self._runtime.free_bytes() > room)
+        lend = _core.Lend.NEVER if on_device else _core.Lend.OVERFLOW
+        stream = reader.stream(order, staging, lend=lend, split=on_device)
         with ExitStack() as stack:
-            if on_device and use == "copy":
+            if on_device and use is Use.COPY:
                 stack.callback(self._runtime.release_scratch)
             gate = stack.enter_context(self._pinned(staging, stream))
             hand_over = self._on_device if on_device else self._on_host
@@ -63,9 +64,7 @@ class Cuda(Device):
             yield delivery
             delivery.uncached_bytes = stream.close()
 
-    def replay(
-        self, plans: Sequence[tuple[_core.Plan, Sequence[torch.Tensor]]]
-    ) -> tuple[list[torch.Tensor], int]:
+    def replay(self, plans: Sequence[tuple[_core.Plan, Sequence[torch.Tensor]]]) -> list[Replayed]:
         # The storages may have writes queued on other streams.
         self._runtime.synchronize()
         total = max(sum(plan.nbytes for plan, _ in plans), 1)
@@ -81,8 +80,9 @@ class Cuda(Device):
                     turns.rotate()
                 else:
                     turns.popleft()
-            uncached_bytes = sum(stream.close() for stream in streams)
-        return [self.digests(storages) for _, storages in plans], uncached_bytes
+            uncached = [stream.close() for stream in streams]
+        digests = [self.digests(storages) for _, storages in plans]
+        return list(map(Replayed, digests, uncached))
 
     def digests(self, storages: Sequence[torch.Tensor]) -> torch.Tensor:
         self._runtime.synchronize()
@@ -117,7 +117,7 @@ class Cuda(Device):
         if (batch := gate.next()) is None:
             return False
         block, items = batch
-        host = memory.window(block.address, block)
+        host = block.buffer()
         pairs = [
             (storages[storage][start : start + size], memory.raw(host, at, size))
             for storage, start, at, size in items
@@ -126,7 +126,10 @@ class Cuda(Device):
         return True
 
     def _on_host(self, gate: _Gate, entries: list[Entry]) -> Generator[torch.Tensor, None, None]:
-        """Pinned tensors. The consumer may let one go while its own copy is still running."""
+        """Pinned tensors, or the files' own pages while the consumer keeps all the staging.
+
+        The consumer may let a tensor go while its own copy is still running.
+        """
         released: list[_core.Block] = []
         while True:
             if count := len(released):
@@ -134,7 +137,7 @@ class Cuda(Device):
             if (batch := gate.next()) is None:
                 return
             block, items = batch
-            host = memory.window(block.address, block)
+            host = block.buffer()
             weakref.finalize(host, released.append, block)
             for number, _, at, _ in items:
                 yield memory.tensor(host, at, entries[number])
@@ -162,7 +165,7 @@ class Cuda(Device):
         """For each batch: the end of its copies, and the bytes of the tensors that it completes."""
         partial: dict[int, torch.Tensor] = {}
         for block, items in iter(gate.next, None):
-            host = memory.window(block.address, block)
+            host = block.buffer()
             pairs, complete = [], deque[tuple[torch.Tensor, Entry]]()
             whole = [(at, size) for n, _, at, size in items if size == entries[n].nbytes]
             # Whole tensors go in one copy, which keeps their alignment.

@@ -8,7 +8,7 @@ import torch
 from fastreload import _core
 from fastreload.checkpoint.catalog import Catalog
 from fastreload.device import memory
-from fastreload.device.base import Delivery, Device, Use
+from fastreload.device.base import Delivery, Device, Replayed, Use
 
 
 class Host(Device):
@@ -18,18 +18,17 @@ class Host(Device):
     ) -> Iterator[Delivery]:
         reader, entries = self._reader(catalog), catalog.entries
         staging = self._staging(share, sum(entries[number].nbytes for number in order))
-        stream = reader.stream(order, staging, "never" if use == "keep" else "cached", split=False)
+        lend = _core.Lend.NEVER if use is Use.KEEP else _core.Lend.CACHED
+        stream = reader.stream(order, staging, lend=lend, split=False)
         delivery = Delivery(reader, memory.tensors(stream, entries))
         with closing(stream), closing(delivery.tensors):
             yield delivery
             delivery.uncached_bytes = stream.close()
 
-    def replay(
-        self, plans: Sequence[tuple[_core.Plan, Sequence[torch.Tensor]]]
-    ) -> tuple[list[torch.Tensor], int]:
-        placed = [(plan, [data.data_ptr() for data in storages]) for plan, storages in plans]
-        digests, uncached_bytes = _core.replay(placed, self.limits.threads)
-        return [memory.words(packed) for packed in digests], uncached_bytes
+    def replay(self, plans: Sequence[tuple[_core.Plan, Sequence[torch.Tensor]]]) -> list[Replayed]:
+        placed = [(plan, memory.capsules(storages)) for plan, storages in plans]
+        done = _core.replay(placed, self.limits.threads)
+        return [Replayed(memory.words(packed), uncached_bytes) for packed, uncached_bytes in done]
 
     def digests(self, storages: Sequence[torch.Tensor]) -> torch.Tensor:
         return memory.digests(storages, self.limits.threads)

@@ -1,12 +1,16 @@
 """Sees the core's memory as tensors, without a copy."""
 
 import ctypes
+import hashlib
+import mmap
 from collections.abc import Generator, Sequence
+from typing import Any, BinaryIO, TypeAlias
 
 import torch
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from fastreload import _core
-from fastreload.checkpoint.catalog import Entry
+from fastreload.checkpoint.catalog import Catalog, Entry
 from fastreload.errors import CheckpointError
 
 _TORCH_NAMES = {
@@ -33,29 +37,20 @@ _TORCH_NAMES = {
 }
 DTYPES: dict[str, torch.dtype] = {ours: getattr(torch, name) for ours, name in _TORCH_NAMES.items()}
 
+#: Host memory that knows its length. Tensors that are made from it keep it alive.
+Buffer: TypeAlias = "ctypes.Array[ctypes.c_ubyte] | mmap.mmap"
 
-class Window(ctypes.c_ubyte * (1 << 46)):  # type: ignore[misc]
-    """Memory from an address on. Tensors made from it keep `owner` alive.
-
-    One huge type serves every size, because ctypes makes a class for each length.
-    """
-
-    owner: object
+#: How much of a tensor is in host memory at a time. It is a whole number of chunks.
+_PART_BYTES = 128 * _core.CHUNK
 
 
-def window(address: int, owner: object) -> Window:
-    view: Window = Window.from_address(address)
-    view.owner = owner
-    return view
-
-
-def raw(memory: Window, at: int, nbytes: int) -> torch.Tensor:
+def raw(memory: Buffer, at: int, nbytes: int) -> torch.Tensor:
     if not nbytes:
         return torch.empty(0, dtype=torch.uint8, device="cpu")
     return torch.frombuffer(memory, dtype=torch.uint8, count=nbytes, offset=at)
 
 
-def tensor(memory: Window, at: int, entry: Entry) -> torch.Tensor:
+def tensor(memory: Buffer, at: int, entry: Entry) -> torch.Tensor:
     """The entry's tensor, with a storage of its own. `memory` starts on a page."""
     dtype, shape = layout(entry)
     if at % dtype.itemsize or not entry.nbytes:
@@ -91,15 +86,39 @@ def words(packed: bytearray) -> torch.Tensor:
     return torch.frombuffer(packed, dtype=torch.int64)
 
 
+def capsules(storages: Sequence[torch.Tensor]) -> list[Any]:
+    """Storages as the core takes them: each capsule has the length, and keeps the memory alive."""
+    return list(map(to_dlpack, storages))
+
+
 def digests(storages: Sequence[torch.Tensor], threads: int) -> torch.Tensor:
     """Of storages in host memory."""
-    return words(_core.digest_memory([(s.data_ptr(), s.nbytes) for s in storages], threads))
+    return words(_core.digest_memory(capsules(storages), threads))
+
+
+def fingerprint(tensor: torch.Tensor) -> int:
+    """A number under 2**63 for the bytes of a tensor's elements, whatever its device or strides."""
+    dense = tensor.detach().to_dense().resolve_conj().resolve_neg().contiguous()
+    # A contiguous tensor of one element may have any stride, which `view` would refuse.
+    data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+    summary = hashlib.sha256()
+    for part in data.split(_PART_BYTES):
+        summary.update(_core.digest_memory(capsules([part.cpu()]), 1))
+    return int.from_bytes(summary.digest()[:8], "little") >> 1
+
+
+def write(file: BinaryIO, data: torch.Tensor) -> None:
+    """Write flat bytes from any device."""
+    for part in data.split(_PART_BYTES):
+        host = part.cpu().contiguous()
+        # A tensor offers no buffer, and NumPy may be absent.
+        file.write((ctypes.c_ubyte * host.nbytes).from_address(host.data_ptr()))
 
 
 def tensors(stream: _core.Stream, entries: list[Entry]) -> Generator[torch.Tensor, None, None]:
     """Each block goes back to the pool with the last of its tensors."""
     for block, items in iter(stream.next, None):
-        memory = window(block.address, block)
+        memory = block.buffer()
         for number, _, at, _ in items:
             yield tensor(memory, at, entries[number])
         del block, memory
@@ -110,12 +129,15 @@ class Lazy:
 
     def __init__(self, reader: _core.Reader) -> None:
         self._reader = reader
-        self._files: dict[int, Window] = {}
+        self._files: dict[int, Buffer] = {}
+
+    @classmethod
+    def of(cls, catalog: Catalog) -> "Lazy":
+        return cls(_core.Reader(catalog.core, threads=1, direct=False))
 
     def tensor(self, entry: Entry) -> torch.Tensor:
         if entry.file not in self._files:
-            block = self._reader.lend(entry.file)
-            self._files[entry.file] = window(block.address, block)
+            self._files[entry.file] = self._reader.lend(entry.file).buffer()
         dtype, shape = layout(entry)
         if not entry.nbytes:
             return torch.empty(shape, dtype=dtype, device="cpu")

@@ -1,52 +1,88 @@
-"""The folder of images: what is in it, and what may be removed."""
+"""The folder of images: what is in it, what belongs together, and what may be removed."""
 
 import fcntl
 import os
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from fastreload import _core
-from fastreload.errors import CheckpointError
+from fastreload.errors import CheckpointError, Error
+from fastreload.restore.manifest import Labels
 
-UPDATES_KEY = "updates"
-PARTIAL = ".partial"
+IMAGE, PARTIAL, LABELS = ".safetensors", ".partial", ".labels"
 
 #: Nothing else in the folder is ours to list or remove.
-_OURS = re.compile(r"(cache|updates)-[0-9a-f]{32}(\.safetensors|-\w+\.partial)")
+_OURS = re.compile(r"((?:cache|updates)-[0-9a-f]{32})(\.safetensors|-\w+\.partial|-\w+\.labels)")
 
 
 @dataclass
 class Listed:
     path: Path
     nbytes: int
-    #: Empty for a file that is damaged or half written.
-    labels: dict[str, str]
-    in_use: bool
+    #: Those in its header, then those in files beside it. A half-written file has none.
+    labels: list[Labels] = field(default_factory=list)
+    in_use: bool = False
+    #: Why it cannot be opened, as when it is another user's.
+    error: str | None = None
 
     @property
     def holds_updates(self) -> bool:
         return self.path.name.startswith("updates-") and self.path.suffix != PARTIAL
 
 
+@dataclass
+class Save:
+    """The images with updates that one sleep left, as far as they are in this folder."""
+
+    run: str
+    sequence: int
+    members: tuple[str, ...]
+    #: The image of each member that was found.
+    images: dict[str, Path]
+
+    @property
+    def is_whole(self) -> bool:
+        return self.images.keys() == set(self.members)
+
+
 def default_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fastreload"
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fastreload"
+    except RuntimeError:
+        raise Error(
+            "This user has no home folder to keep images in; set XDG_CACHE_HOME, or give a "
+            "folder as cache_dir or --cache-dir."
+        ) from None
 
 
-def listing(folder: Path) -> Iterator[Listed]:
-    for path in sorted(folder.glob("*")):
-        if not _OURS.fullmatch(path.name):
-            continue
-        labels = {}
-        with suppress(CheckpointError):
-            [labels] = _core.Catalog([(path, "")], {}).metadata()
-        # An engine may remove its own at any moment, and another user's are private.
-        with suppress(FileNotFoundError, PermissionError):
-            with _if_unused(path) as unused:
-                found = Listed(path, path.stat().st_size, labels, not unused)
-            yield found
+def listing(folder: Path) -> list[Listed]:
+    """Raises `Error` if the folder exists and cannot be read."""
+    images = []
+    try:
+        for path in _ours(folder, IMAGE, PARTIAL):
+            # An engine may remove its own at any moment.
+            with suppress(FileNotFoundError):
+                images.append(_describe(path))
+    except OSError as error:
+        raise Error(
+            f"{str(folder)!r} cannot be read: {error.strerror}; check the path, and run this as "
+            "the engine's user."
+        ) from error
+    return images
+
+
+def saves(images: Iterable[Listed]) -> list[Save]:
+    """Group the images that belong together, oldest first within each run."""
+    found: dict[tuple[str, int, tuple[str, ...]], dict[str, Path]] = defaultdict(dict)
+    for image in images:
+        for labels in image.labels if image.holds_updates else ():
+            if labels.place in labels.members:
+                found[labels.run, labels.sequence, tuple(labels.members)][labels.place] = image.path
+    return [Save(*save, found[save]) for save in sorted(found)]
 
 
 def remove_if_unused(path: Path) -> bool:
@@ -54,23 +90,61 @@ def remove_if_unused(path: Path) -> bool:
     with suppress(FileNotFoundError), _if_unused(path) as unused:
         if not unused:
             return False
+        # These go first: once the image is gone, a new one of its name may get labels.
+        for beside in _labels_beside(path):
+            beside.unlink(missing_ok=True)
         path.unlink()
     return True
 
 
 def remove_abandoned(folder: Path) -> None:
-    """Removes what a killed process was writing."""
-    for path in folder.glob(f"*{PARTIAL}"):
+    """Remove what a killed process was writing, and the labels of images that are gone."""
+    for path in _ours(folder, PARTIAL, LABELS):
         with suppress(OSError):
-            # A writer locks its file after creating it, but before the first byte.
-            if path.stat().st_size and _OURS.fullmatch(path.name):
+            if path.suffix == LABELS:
+                if not os.path.lexists(path.with_name(path.name.rpartition("-")[0] + IMAGE)):
+                    path.unlink()
+            # An empty one costs nothing, and its writer may be about to lock it.
+            elif path.stat().st_size:
                 remove_if_unused(path)
+
+
+def _ours(folder: Path, *suffixes: str) -> list[Path]:
+    try:
+        return sorted(
+            p for p in folder.iterdir() if p.suffix in suffixes and _OURS.fullmatch(p.name)
+        )
+    except FileNotFoundError:
+        return []
+
+
+def _labels_beside(image: Path) -> list[Path]:
+    return [p for p in _ours(image.parent, LABELS) if p.name.startswith(f"{image.stem}-")]
+
+
+def _describe(path: Path) -> Listed:
+
+    image = Listed(path, path.stat().st_size)
+    try:
+        with _if_unused(path) as unused:
+            image.in_use = not unused
+    except FileNotFoundError:
+        raise
+    except OSError as error:
+        image.error = error.strerror
+    with suppress(CheckpointError, ValueError):
+        image.labels.append(Labels.of(_core.Catalog([(path, "")], {}).metadata()[0]))
+    for beside in _labels_beside(path) if image.labels else ():
+        # One that is cut off is from a sleep that never ended.
+        with suppress(OSError, ValueError):
+            image.labels.append(Labels.decode(beside.read_bytes()))
+    return image
 
 
 @contextmanager
 def _if_unused(path: Path) -> Iterator[bool]:
-    # Open for writing, which an exclusive lock needs on NFS.
-    with path.open("r+b") as file:
+    # An exclusive lock needs a file that is open for writing, but only on NFS.
+    with path.open("r+b" if os.access(path, os.W_OK) else "rb") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -1,8 +1,9 @@
-"""The image format: an ordinary safetensors file of live bytes. `docs/reference.md` has it."""
+"""Writes and reads an image: a safetensors file of live bytes. `docs/formats.md` has the format."""
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 from typing import BinaryIO, NamedTuple
 
@@ -10,15 +11,16 @@ import torch
 
 from fastreload import _core
 from fastreload._core import CHUNK
-from fastreload.checkpoint.catalog import Catalog
-from fastreload.device.memory import window
+from fastreload.checkpoint.catalog import Catalog, Entry
+from fastreload.device import memory
 from fastreload.errors import CheckpointError
+from fastreload.restore import manifest as manifests
+from fastreload.restore.manifest import VERSION, VERSION_KEY, VERSIONS, Labels, Manifest, Storage
 from fastreload.restore.storages import Storages
 
-VERSION_KEY, VERSION = "fastreload_image", "1"
+__all__ = ["Contents", "Labels", "Run", "Stored", "read"]
 
 _PAGE = 4096
-_WRITE_BYTES = 32 << 20
 
 
 class Run(NamedTuple):
@@ -29,17 +31,89 @@ class Run(NamedTuple):
     nbytes: int
 
 
-class Contents:
-    """The chunks of some storages that go in an image."""
+@dataclass(frozen=True)
+class Stored:
+    """What the header of an image says."""
 
-    def __init__(self, storages: Storages, chunks: torch.Tensor, digests: torch.Tensor) -> None:
+    labels: Labels
+    #: Each run's tensor, by the name of its parameter and its start in that one's storage.
+    runs: dict[tuple[str, int], Entry]
+    #: Version 1 has no manifest, and does not name the files of the checkpoint that it lies on.
+    manifest: Manifest | None = None
+    checkpoint: Sequence[str] = ()
+
+
+def read(image: Catalog) -> Stored:
+    """Read the header of an image of either version."""
+    metadata = image.core.metadata()[0]
+    version = metadata.get(VERSION_KEY)
+    if version is None:
+        raise CheckpointError(f"{image} is not an image; restore the file that was saved.")
+    if version not in VERSIONS:
+        raise CheckpointError(
+            f"{image} is an image of version {version!r}, and this release reads only versions "
+            f"{' and '.join(VERSIONS)}; use the release that saved it."
+        )
+    try:
+        labels, runs = Labels.of(metadata), {}
+        for entry in image.entries:
+            parameter, start = entry.name.rsplit("@", 1)
+            runs[parameter, int(start)] = entry
+        if version != VERSION:
+            return Stored(labels, runs)
+        manifest = Manifest.decode(metadata["manifest"])
+        return Stored(labels, runs, manifest, json.loads(metadata["checkpoint"]))
+    except (KeyError, ValueError) as error:
+        raise CheckpointError(
+            f"{image} is an image with a damaged header ({error}); restore the file that was saved."
+        ) from None
+
+
+class Contents:
+    """The chunks of some storages that go in an image, and the checkpoint that has the others."""
+
+    def __init__(
+        self,
+        storages: Storages,
+        chunks: torch.Tensor,
+        digests: torch.Tensor,
+        checkpoint: Catalog | None = None,
+    ) -> None:
         self.storages, self.chunks, self.digests = storages, chunks, digests
+        self._checkpoint = [path for path, _ in checkpoint.files] if checkpoint else []
         # Short last chunks go last, so that the others stay aligned for direct reads.
         runs = sorted(self._runs(), key=lambda run: run.nbytes % CHUNK != 0)
-        self.runs = {f"{storages.names[run.storage][0]}@{run.start}": run for run in runs}
-        described = json.dumps([VERSION, self.runs, digests[chunks].tolist()])
+        self.runs = {(storages.names[run.storage][0], run.start): run for run in runs}
         #: Equal for equal contents, which lets engines and restarts share a file.
+        described = json.dumps([VERSION, runs, self._manifest().encode()])
         self.key = hashlib.sha256(described.encode()).hexdigest()[:32]
+
+    def write(self, file: BinaryIO, labels: Labels) -> None:
+        metadata = manifests.metadata(labels, self._manifest().encode(), self._checkpoint)
+        header: dict[str, object] = {"__metadata__": metadata}
+        offset = 0
+        for (name, start), run in self.runs.items():
+            span = [offset, offset := offset + run.nbytes]
+            header[f"{name}@{start}"] = {"dtype": "U8", "shape": [run.nbytes], "data_offsets": span}
+        text = json.dumps(header).encode()
+        text += b" " * (-(8 + len(text)) % _PAGE)
+        file.write(len(text).to_bytes(8, "little") + text)
+        for storage, start, nbytes in self.runs.values():
+            memory.write(file, self.storages.data[storage][start : start + nbytes])
+
+    def plan(self, image: Catalog) -> _core.Plan:
+        """Return the plan that reads these contents from an image. Its bytes are not checked."""
+        stored = read(image)
+        found = {place: entry.nbytes for place, entry in stored.runs.items()}
+        is_like = found == {place: run.nbytes for place, run in self.runs.items()}
+        if not is_like or stored.manifest != self._manifest():
+            raise CheckpointError(f"{image} is not the image that was saved; restore that file.")
+        pieces = [(0, entry.offset, *self.runs[place]) for place, entry in stored.runs.items()]
+        return _core.Plan(image.core, self.storages.sizes, pieces)
+
+    def _manifest(self) -> Manifest:
+        storages = list(map(Storage, self.storages.names, self.storages.sizes))
+        return Manifest(storages, self.digests.tolist())
 
     def _runs(self) -> Iterator[Run]:
         wanted, firsts = self.chunks.tolist(), self.storages.first_chunks
@@ -52,31 +126,3 @@ class Contents:
                 start += nbytes
             if start < size and wanted[firsts[storage] + whole]:
                 yield Run(storage, start, size - start)
-
-    def write(self, file: BinaryIO, labels: Mapping[str, str]) -> None:
-        header: dict[str, object] = {"__metadata__": {**labels, VERSION_KEY: VERSION}}
-        offset = 0
-        for name, run in self.runs.items():
-            span = [offset, offset := offset + run.nbytes]
-            header[name] = {"dtype": "U8", "shape": [run.nbytes], "data_offsets": span}
-        text = json.dumps(header).encode()
-        text += b" " * (-(8 + len(text)) % _PAGE)
-        file.write(len(text).to_bytes(8, "little") + text)
-        for storage, start, nbytes in self.runs.values():
-            for part in self.storages.data[storage][start : start + nbytes].split(_WRITE_BYTES):
-                host = part.cpu()
-                file.write(memoryview(window(host.data_ptr(), host))[: host.nbytes])
-
-    def plan(self, image: Catalog) -> _core.Plan:
-        """The plan that reads these contents from an image. Its bytes are not checked."""
-        version = image.core.metadata()[0].get(VERSION_KEY)
-        if version not in (None, VERSION):
-            raise CheckpointError(
-                f"{image} is an image of version {version!r}, and this release reads only "
-                f"version {VERSION}; restore the file that was saved."
-            )
-        found = {entry.name: entry.nbytes for entry in image.entries}
-        if version is None or found != {name: run.nbytes for name, run in self.runs.items()}:
-            raise CheckpointError(f"{image} is not the image that was saved; restore that file.")
-        pieces = [(0, entry.offset, *self.runs[entry.name]) for entry in image.entries]
-        return _core.Plan(image.core, self.storages.sizes, pieces)

@@ -1,14 +1,16 @@
 """Memory that a trainer fills and the workers on its host read."""
 
-import ctypes
+import hashlib
+import json
 import mmap
 import os
 import secrets
+import weakref
 from contextlib import closing
 from pathlib import Path
 
 from fastreload.checkpoint.catalog import Entry
-from fastreload.device.memory import Window, tensor, window
+from fastreload.device.memory import tensor
 from fastreload.errors import WakeError
 from fastreload.restore.trace import Pair
 
@@ -20,6 +22,11 @@ def process() -> str:
     return f"{os.getpid()}-{_RUN}"
 
 
+def key(names: list[str]) -> str:
+    """A short hash, by which processes compare long lists."""
+    return hashlib.sha256(json.dumps(names).encode()).hexdigest()[:32]
+
+
 class Shared:
     """An anonymous file, so that it outlives no process and no size of /dev/shm limits it.
 
@@ -28,24 +35,35 @@ class Shared:
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes, name = nbytes, f"fastreload-{secrets.token_hex(16)}"
-        self._descriptor = os.memfd_create(name)
-        os.ftruncate(self._descriptor, nbytes)
-        self.memory = _window(mmap.mmap(self._descriptor, nbytes))
-        #: What `attach` needs.
-        self.address = [f"/proc/{os.getpid()}/fd/{self._descriptor}", name]
+        descriptor = os.memfd_create(name)
+        self._close = weakref.finalize(self, os.close, descriptor)
+        os.ftruncate(descriptor, nbytes)
+        self.memory = mmap.mmap(descriptor, nbytes)
+        #: What `attach` and `exists` need.
+        self.address = [f"/proc/{os.getpid()}/fd/{descriptor}", name]
 
     def close(self) -> None:
-        os.close(self._descriptor)
-        del self.memory
+        """Tensors on its memory stay valid, but nobody can attach to it any more."""
+        if self._close.alive:
+            self._close()
+            del self.memory
 
 
-def attach(path: str, name: str) -> Window:
+def exists(path: str, name: str) -> bool:
+    """Whether the `Shared` with this address is still held open by a process that we can see."""
     try:
-        # On another host, the path may lead to some other process's file.
-        if name not in str(Path(path).readlink()):
+        # On another host, or once it is closed, the path may lead to some other file.
+        return name in str(Path(path).readlink())
+    except OSError:
+        return False
+
+
+def attach(path: str, name: str) -> mmap.mmap:
+    try:
+        if not exists(path, name):
             raise FileNotFoundError
         with Path(path).open("r+b") as file:
-            return _window(mmap.mmap(file.fileno(), 0))
+            return mmap.mmap(file.fileno(), 0)
     except OSError as error:
         raise WakeError(
             "Tensors cannot reach a worker on another node, in another container or of another "
@@ -57,7 +75,3 @@ def blanks(entries: list[Entry]) -> list[Pair]:
     """Such tensors, for a trace. They lie on the same pages, which take no memory unread."""
     with closing(Shared(max(1, *(entry.nbytes for entry in entries)))) as shared:
         return [(entry.name, tensor(shared.memory, 0, entry)) for entry in entries]
-
-
-def _window(memory: mmap.mmap) -> Window:
-    return window(ctypes.addressof(ctypes.c_char.from_buffer(memory)), memory)

@@ -1,7 +1,10 @@
 """The replay route: note where a model's live bytes can be read from, and put them back."""
 
+import logging
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
@@ -9,11 +12,13 @@ from fastreload import _core
 from fastreload.checkpoint.catalog import Catalog
 from fastreload.device import Device
 from fastreload.device.memory import words
-from fastreload.errors import some
-from fastreload.restore.image import Contents
+from fastreload.errors import CheckpointError, sentence, some
+from fastreload.restore.image import Contents, Labels
 from fastreload.restore.storages import Storages, address
 from fastreload.restore.store import Image, Store
 from fastreload.restore.trace import Hint
+
+logger = logging.getLogger("vllm.fastreload")
 
 
 def _covered(plan: _core.Plan) -> torch.Tensor:
@@ -42,6 +47,8 @@ class Verbatim:
                     self._pieces.append((tensor, tensor_start, storage, start, nbytes))
         self.plan = self.plan_from(catalog)
         self._threads, self._covered = device.limits.threads, _covered(self.plan)
+        #: The files' time stamps when they last gave these digests.
+        self._stamps = catalog.core.stamps()
         self._digests = words(self.plan.digests(self._threads))
 
     def plan_from(self, catalog: Catalog) -> _core.Plan:
@@ -58,10 +65,21 @@ class Verbatim:
         return self._covered & (self._digests == digests)
 
     def is_sound(self) -> bool:
-        """Whether the files that it holds open are as they were. Reads them through."""
-        return self.catalog.core.is_intact() and torch.equal(
-            words(self.plan.digests(self._threads)), self._digests
-        )
+        """Whether the open files give the same digests, wherever they are. This reads them."""
+        try:
+            stamps = self.catalog.core.stamps()
+            is_same = torch.equal(words(self.plan.digests(self._threads)), self._digests)
+        except CheckpointError:
+            return False
+        self._stamps = stamps if is_same else []
+        return is_same
+
+    def is_current(self) -> bool:
+        """The same answer, but the files are read only if their time stamps have moved."""
+        with suppress(CheckpointError):
+            if self.catalog.core.stamps() == self._stamps:
+                return True
+        return self.is_sound()
 
 
 @dataclass(frozen=True)
@@ -82,20 +100,16 @@ class Snapshot:
         wanted = self.wanted & ~self.storages.chunks_of(storages)
         return replace(self, plan=self.plan.only(wanted.tolist()), wanted=wanted)
 
-    def is_intact(self) -> bool:
-        """Whether nobody has written to the files that the plan holds open."""
-        return all(part.catalog.core.is_intact() for part in (self.verbatim, self.image) if part)
-
     def reopened(self) -> "Snapshot":
         """The same, with what has been damaged taken from whatever its path leads to now."""
         plan = _core.Plan(None, self.storages.sizes, [])
-        if self.verbatim and (matching := self.verbatim.matching(self.digests)).any():
+        if self.verbatim and (matching := self.wanted & self.verbatim.matching(self.digests)).any():
             catalog = self.verbatim.catalog
             catalog = catalog if self.verbatim.is_sound() else catalog.reopened()
             plan = self.verbatim.plan_from(catalog).only(matching.tolist())
-        if self.image:
+        if self.image and (self.wanted & self.image.contents.chunks).any():
             image = self.image.catalog
-            image = image if image.core.is_intact() and self.image.is_sound() else image.reopened()
+            image = image if self.image.is_sound() else image.reopened()
             plan = plan.join(self.image.contents.plan(image))
         return replace(self, plan=plan.only(self.wanted.tolist()))
 
@@ -114,41 +128,82 @@ class Snapshot:
         )
 
 
+class Restored(NamedTuple):
+    #: For each snapshot, what is wrong, or `None` if all its bytes are back and verified.
+    problems: list[str | None]
+    bytes_read: int
+    #: The plans that were read past the page cache, which therefore still lacks their bytes.
+    cold: list[_core.Plan]
+
+
 def take(
     storages: Storages,
     digests: torch.Tensor,
     verbatim: Verbatim | None,
     store: Store,
-    labels: Mapping[str, str],
+    labels: Labels,
     earlier: Snapshot | None = None,
+    *,
+    skipped: Collection[int] = (),
 ) -> Snapshot:
-    """Whatever the checkpoint lacks is saved in an image, unless `earlier` already has it."""
-    everything = torch.ones_like(digests, dtype=torch.bool)
-    if verbatim and not verbatim.catalog.core.is_intact():
-        # Its digests tell what the files once held.
+    """Save whatever the checkpoint lacks in an image, unless `earlier` already has it.
+
+    The `skipped` storages are neither saved nor put back.
+    """
+    wanted = ~storages.chunks_of(skipped)
+    if verbatim and not verbatim.is_current():
         verbatim = None
     if (
         earlier
         and earlier.verbatim is verbatim
         and earlier.storages is storages
         and torch.equal(earlier.digests, digests)
-        and (earlier.image is None or earlier.image.will_do(labels))
+        and torch.equal(earlier.wanted, wanted)
+        and (earlier.image.will_do(labels) if earlier.image else not labels.updates)
     ):
         return earlier
-    plan, rest, image = _core.Plan(None, storages.sizes, []), everything, None
+    plan, rest, image = _core.Plan(None, storages.sizes, []), wanted, None
     if verbatim:
-        matching = verbatim.matching(digests)
-        plan, rest = verbatim.plan.only(matching.tolist()), ~matching
-    if rest.any():
-        image = store.save(Contents(storages, rest, digests), labels)
+        matching = wanted & verbatim.matching(digests)
+        plan, rest = verbatim.plan.only(matching.tolist()), wanted & ~matching
+    # The other members of a save count on this image, even if it has nothing but its manifest.
+    if rest.any() or labels.updates:
+        contents = Contents(storages, rest, digests, verbatim.catalog if verbatim else None)
+        image = store.save(contents, labels, earlier.image if earlier else None)
         plan = plan.join(image.plan)
-    return Snapshot(storages, digests, plan, verbatim, image, everything)
+    return Snapshot(storages, digests, plan, verbatim, image, wanted)
 
 
-def replay(snapshots: Sequence[Snapshot], device: Device) -> tuple[list[str | None], int]:
-    """Put all of them back at once.
+def restore(snapshots: Sequence[Snapshot], device: Device) -> Restored:
+    """Put all of them back, and say what is wrong with any that cannot be.
 
-    Returns what is wrong with each, if anything, and the bytes read past the page cache.
+    The open files come first, whatever their time stamps say. Where one gives other bytes, the
+    file that its path now leads to is tried, since someone may have put a good copy there.
     """
-    found, uncached_bytes = device.replay([(s.plan, s.storages.data) for s in snapshots])
-    return [s.problem(digests) for s, digests in zip(snapshots, found, strict=True)], uncached_bytes
+    try:
+        problems, bytes_read, cold = replay(snapshots, device)
+    except Exception as error:
+        problems, bytes_read, cold = [sentence(error)] * len(snapshots), 0, []
+    for number, snapshot in enumerate(snapshots):
+        if not problems[number]:
+            continue
+        logger.warning("fastreload tries a replay once more. %s", problems[number])
+        try:
+            again = replay([snapshot.reopened()], device)
+        except Exception as error:
+            problems[number] = sentence(error)
+        else:
+            [problems[number]], bytes_read = again.problems, bytes_read + again.bytes_read
+            cold += again.cold
+    return Restored(problems, bytes_read, cold)
+
+
+def replay(snapshots: Sequence[Snapshot], device: Device) -> Restored:
+    """Make one attempt at all of them together. It raises if a file cannot be read."""
+    replayed = device.replay([(s.plan, s.storages.data) for s in snapshots])
+    problems, cold = [], []
+    for snapshot, (digests, uncached_bytes) in zip(snapshots, replayed, strict=True):
+        problems.append(snapshot.problem(digests))
+        if uncached_bytes and not problems[-1]:
+            cold.append(snapshot.plan)
+    return Restored(problems, sum(snapshot.plan.nbytes for snapshot in snapshots), cold)

@@ -4,8 +4,8 @@ import fcntl
 import os
 import tempfile
 import weakref
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,61 +16,97 @@ from fastreload.checkpoint.files import Location
 from fastreload.device.memory import words
 from fastreload.errors import CheckpointError, WakeError
 from fastreload.restore import cache
-from fastreload.restore.image import Contents
+from fastreload.restore.image import Contents, Labels
 
 
 class Image:
-    """A verified image. Its shared lock tells others that it is in use."""
+    """One save's hold on a file. Its shared lock tells others that the file is in use."""
 
-    def __init__(self, path: Path, lock: BinaryIO, contents: Contents, threads: int) -> None:
-        self.path, self._lock, self.contents = path, lock, contents
-        weakref.finalize(self, lock.close)
-        self.catalog = Catalog([Location(path)])
-        self.plan = contents.plan(self.catalog)
-        self._threads = threads
-        if not self.is_sound():
-            raise CheckpointError(
-                f"{str(path)!r} does not read back as the weights were; check the disk, and that "
-                "nothing writes to the weights during a sleep."
-            )
+    def __init__(self, path: Path, contents: Contents, labels: Labels, threads: int) -> None:
+        self.path, self.contents, self.labels, self._threads = path, contents, labels, threads
+        #: The file that holds the labels, if the header has those of another save.
+        self._beside: Path | None = None
+        #: Whether the file gave the contents when it was last read through.
+        self.was_sound = False
+        with ExitStack() as stack:
+            lock = stack.enter_context(path.open("rb"))
+            fcntl.flock(lock, fcntl.LOCK_SH)
+            self.catalog, locked = Catalog([Location(path)]), os.fstat(lock.fileno())
+            if locked.st_uid != os.geteuid():
+                raise PermissionError(0, f"{path.name} belongs to another user")
+            if self.catalog.files[0][1][:2] != (locked.st_dev, locked.st_ino):
+                raise CheckpointError(f"{str(path)!r} was replaced meanwhile; sleep again.")
+            self.plan = contents.plan(self.catalog)
+            self._unlock = weakref.finalize(self, stack.pop_all().close)
 
     def is_sound(self) -> bool:
-        """Reads it through."""
+        """Whether the open file holds the contents, wherever it is now. This reads it through."""
         chunks, digests = self.contents.chunks, self.contents.digests
         try:
-            return torch.equal(words(self.plan.digests(self._threads))[chunks], digests[chunks])
+            found = words(self.plan.digests(self._threads))
+            self.was_sound = torch.equal(found[chunks], digests[chunks])
+        except CheckpointError:
+            self.was_sound = False
+        return self.was_sound
+
+    def will_do(self, labels: Labels) -> bool:
+        """Whether its path leads to the file that was verified, kept as safely as `labels` ask."""
+        is_labelled = labels == self.labels and (self._beside is None or self._beside.exists())
+        if not (is_labelled if labels.updates else not self.labels.updates):
+            return False
+        try:
+            return self.was_sound and self.catalog.reopened() is self.catalog
         except CheckpointError:
             return False
 
-    def will_do(self, labels: Mapping[str, str]) -> bool:
-        """Whether its path leads to the file that was verified, kept as safely as `labels` ask."""
-        try:
-            is_in_place = self.catalog.reopened() is self.catalog
-            return is_in_place and self.path.name == _name(self.contents, labels)
-        except CheckpointError:
-            return False
+    def put_labels_on_disk(self) -> None:
+        """Add them in a small file, unless the header has them. The image itself never changes."""
+        if self.labels == Labels.of(self.catalog.core.metadata()[0]):
+            return
+        descriptor, name = tempfile.mkstemp(cache.LABELS, f"{self.path.stem}-", self.path.parent)
+        self._beside = Path(name)
+        with os.fdopen(descriptor, "w") as file:
+            file.write(self.labels.encode())
+            file.flush()
+            os.fsync(file)
+
+    def release(self) -> None:
+        """Give up this save's hold, and leave the image to whoever else needs it."""
+        if self._beside:
+            with suppress(OSError):
+                self._beside.unlink()
+        self._unlock()
 
     def retire(self) -> None:
-        """Delete a superseded image, unless another engine is using it."""
-        self._lock.close()
+        """Delete a superseded image, unless another engine or a later save is using it."""
+        self.release()
         with suppress(OSError):
             cache.remove_if_unused(self.path)
 
 
 class Store:
-    def __init__(self, folder: Path, threads: int) -> None:
-        self.folder, self._threads = folder, threads
+    def __init__(self, folder: Path | None, threads: int) -> None:
+        """With no `folder`, the default one is looked up once there is an image to save."""
+        self._folder, self._threads = folder, threads
 
-    def save(self, contents: Contents, labels: Mapping[str, str]) -> Image:
-        """An image labelled as holding updates is on the disk itself when this returns."""
-        path = self.folder / _name(contents, labels)
-        with suppress(OSError, CheckpointError):
-            return self._adopt(path, contents)
+    def save(self, contents: Contents, labels: Labels, earlier: Image | None = None) -> Image:
+        """Return a verified image. One that holds updates is on the disk itself by then.
+
+        If `earlier` has the same contents, they are neither written nor read again.
+        """
+        folder = self._folder or cache.default_folder()
+        path = folder / f"{'updates' if labels.updates else 'cache'}-{contents.key}{cache.IMAGE}"
         try:
-            return self._write(path, contents, labels)
+            with ExitStack() as on_failure:
+                image = self._adopt(path, contents, labels, earlier)
+                image = image or self._write(path, contents, labels)
+                on_failure.callback(image.release)
+                if labels.updates:
+                    image.put_labels_on_disk()
+                    _sync_folder(folder)
+                on_failure.pop_all()
+                return image
         except (OSError, CheckpointError) as error:
-            with suppress(OSError):
-                cache.remove_if_unused(path)
             nbytes = sum(run.nbytes for run in contents.runs.values())
             cause = (
                 f"{error.strerror}; make room there, or set cache_dir to another folder."
@@ -78,47 +114,72 @@ class Store:
                 else error
             )
             raise WakeError(
-                f"An image of {nbytes:,} bytes cannot be saved in {str(self.folder)!r}: {cause}"
+                f"An image of {nbytes:,} bytes cannot be saved in {str(folder)!r}: {cause}"
             ) from error
 
-    def _adopt(self, path: Path, contents: Contents) -> Image:
-        lock = path.open("rb")
+    def _adopt(
+        self, path: Path, contents: Contents, labels: Labels, earlier: Image | None = None
+    ) -> Image | None:
+        """Return the image that is already at `path`, if there is a sound one."""
         try:
-            fcntl.flock(lock, fcntl.LOCK_SH)
-            if os.fstat(lock.fileno()).st_uid != os.geteuid():
-                raise PermissionError(0, f"{path.name} belongs to another user")
-            return Image(path, lock, contents, self._threads)
-        except BaseException:
-            lock.close()
-            raise
+            image = Image(path, contents, labels, self._threads)
+        except (OSError, CheckpointError):
+            return None
+        if earlier and earlier.catalog.is_same(image.catalog):
+            image.was_sound = earlier.was_sound
+        if image.was_sound or image.is_sound():
+            return image
+        image.release()
+        return None
 
-    def _write(self, path: Path, contents: Contents, labels: Mapping[str, str]) -> Image:
-        durable = _holds_updates(labels)
-        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        cache.remove_abandoned(self.folder)
-        descriptor, name = tempfile.mkstemp(cache.PARTIAL, f"{path.stem}-", self.folder)
+    def _write(self, path: Path, contents: Contents, labels: Labels) -> Image:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        cache.remove_abandoned(path.parent)
+        with _partial(path) as (partial, file):
+            contents.write(file, labels)
+            file.flush()
+            if labels.updates:
+                os.fsync(file)
+            if not _link(partial, path):
+                # Another engine may have been quicker, and its lock and labels are on its file.
+                if image := self._adopt(path, contents, labels):
+                    return image
+                partial.replace(path)
+            partial.unlink(missing_ok=True)
+            # The writer's lock keeps a prune away until the image has its own.
+            image = Image(path, contents, labels, self._threads)
+        if not image.is_sound():
+            image.retire()
+            raise CheckpointError(
+                f"{str(path)!r} does not read back as the weights were; check the disk, and that "
+                "nothing writes to the weights during a sleep."
+            )
+        return image
+
+
+@contextmanager
+def _partial(path: Path) -> Iterator[tuple[Path, BinaryIO]]:
+    """Give a new, locked file beside `path`, and remove its name afterwards."""
+    while True:
+        descriptor, name = tempfile.mkstemp(cache.PARTIAL, f"{path.stem}-", path.parent)
         try:
             with os.fdopen(descriptor, "wb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH)
-                contents.write(file, labels)
-                file.flush()
-                if durable:
-                    os.fsync(file)
-                Path(name).replace(path)
-                if durable:
-                    _sync_folder(self.folder)
-                # While the writer's lock still keeps a prune away.
-                return self._adopt(path, contents)
+                # A prune may have removed it before it was locked.
+                if Path(name).exists():
+                    yield Path(name), file
+                    return
         finally:
             Path(name).unlink(missing_ok=True)
 
 
-def _holds_updates(labels: Mapping[str, str]) -> bool:
-    return labels.get(cache.UPDATES_KEY) == "true"
-
-
-def _name(contents: Contents, labels: Mapping[str, str]) -> str:
-    return f"{'updates' if _holds_updates(labels) else 'cache'}-{contents.key}.safetensors"
+def _link(partial: Path, path: Path) -> bool:
+    """Give a file its name, unless that is taken or the file system has no hard links."""
+    try:
+        os.link(partial, path)
+    except OSError:
+        return False
+    return True
 
 
 def _sync_folder(folder: Path) -> None:

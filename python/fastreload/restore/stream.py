@@ -21,7 +21,7 @@ class Feed:
 
     catalog: Catalog
     reads: Collection[int]
-    use: Use = "slice"
+    use: Use = Use.SLICE
     #: Known once the stream is closed.
     bytes_read: int = 0
     uncached_bytes: int = 0

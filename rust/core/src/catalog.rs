@@ -9,7 +9,7 @@ use safetensors::Dtype;
 use crate::error::quoted;
 use crate::header::{Budget, Header};
 use crate::parallel::{self, Poll};
-use crate::{Error, File, Result};
+use crate::{Error, File, ReadOptions, Reader, Result};
 
 /// Opening waits on storage, not on a core.
 const OPENERS: usize = 16;
@@ -32,6 +32,7 @@ pub struct Catalog {
     pub metadata: Vec<BTreeMap<String, String>>,
     /// Sorted by name, which keeps a module's tensors together on every rank.
     pub tensors: Vec<Tensor>,
+    header_hashes: Vec<u64>,
 }
 
 impl Catalog {
@@ -48,7 +49,8 @@ impl Catalog {
         let opened = parallel::map(shards, OPENERS, poll, |(path, _), (): &mut ()| {
             Ok(File::open(path).and_then(|file| Ok((Header::read(&file, &budget)?, file))))
         })?;
-        let mut catalog = Self { files: vec![], metadata: vec![], tensors: vec![] };
+        let mut catalog =
+            Self { files: vec![], metadata: vec![], tensors: vec![], header_hashes: vec![] };
         let mut indexed = 0;
         for (number, (opened, (_, prefix))) in opened.into_iter().zip(shards).enumerate() {
             let (header, file) = opened?;
@@ -70,6 +72,7 @@ impl Catalog {
             }
             catalog.files.push(Arc::new(file));
             catalog.metadata.push(header.metadata);
+            catalog.header_hashes.push(header.hash);
         }
         catalog.tensors.sort_by(|a, b| a.name.cmp(&b.name));
         catalog.check_unique()?;
@@ -77,6 +80,24 @@ impl Catalog {
             catalog.check_index(owners)?;
         }
         Ok(catalog)
+    }
+
+    /// A reader that also accepts files that have been renamed, linked or given other permissions.
+    ///
+    /// Those move a file's change time, but so does a write whose modification time is set back.
+    /// The header must be the same, so such a file is read whole as it is now, and digests judge it.
+    pub fn reader(&self, options: ReadOptions) -> Result<Reader> {
+        let mut reader = Reader::new(&self.files, options)?;
+        for (number, (file, &hash)) in self.files.iter().zip(&self.header_hashes).enumerate() {
+            let now = file.stamp_now()?;
+            if now != file.stamp && now.has_size_and_time_of(&file.stamp) {
+                if !Header::read(file, &Budget::default()).is_ok_and(|header| header.hash == hash) {
+                    return Err(file.changed());
+                }
+                reader.accept(number, now);
+            }
+        }
+        Ok(reader)
     }
 
     fn check_unique(&self) -> Result<()> {

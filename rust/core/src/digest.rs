@@ -5,8 +5,6 @@
 //! keys, which keeps the table small and needs no sum across vector lanes or GPU threads.
 #![allow(unsafe_code)]
 
-use std::slice;
-
 use crate::Result;
 use crate::parallel::{self, Poll};
 
@@ -113,26 +111,13 @@ fn fold(sums: &Sums, len: usize, keys: &[u64]) -> u64 {
     terms.fold(0_u64, |total, (value, key)| total.wrapping_add(key.wrapping_mul(value))) >> 32
 }
 
-/// The digests of every chunk of `storages`, each an address and a size, in order.
-///
-/// # Safety
-/// Each storage must be readable host memory for the whole call.
-pub unsafe fn digest_memory(
-    storages: &[(usize, u64)],
-    threads: usize,
-    poll: Poll,
-) -> Result<Vec<u64>> {
-    let chunks = storages.iter().flat_map(|&(address, size)| {
-        let starts = (0..size).step_by(CHUNK as usize);
-        starts.map(move |start| (address + start as usize, CHUNK.min(size - start) as usize))
-    });
-    let chunks: Vec<_> = chunks.collect();
+/// The digests of every chunk of `storages`, in order.
+pub fn digest_memory(storages: &[&[u8]], threads: usize, poll: Poll) -> Result<Vec<u64>> {
+    let chunks: Vec<_> = storages.iter().flat_map(|bytes| bytes.chunks(CHUNK as usize)).collect();
     // Neighbours go to one thread, whose hardware prefetcher then sees one long run.
     let runs: Vec<_> = chunks.chunks(CHUNKS_PER_JOB).collect();
     let digests = parallel::map(&runs, threads, poll, |run, (): &mut ()| {
-        // SAFETY: the caller vouches for it.
-        let bytes = |&(address, len)| unsafe { slice::from_raw_parts(address as *const u8, len) };
-        Ok(run.iter().map(bytes).map(digest).collect::<Vec<_>>())
+        Ok(run.iter().copied().map(digest).collect::<Vec<_>>())
     })?;
     Ok(digests.concat())
 }

@@ -18,6 +18,12 @@ pub struct Stamp {
     pub changed_ns: i128,
 }
 
+impl Stamp {
+    pub(crate) fn has_size_and_time_of(&self, other: &Self) -> bool {
+        (self.size, self.modified_ns) == (other.size, other.modified_ns)
+    }
+}
+
 impl From<&fs::Metadata> for Stamp {
     fn from(meta: &fs::Metadata) -> Self {
         let ns = |seconds, nanos| i128::from(seconds) * 1_000_000_000 + i128::from(nanos);
@@ -61,15 +67,30 @@ impl File {
         Ok(Self { path: path.into(), stamp: Stamp::from(&meta), handle })
     }
 
-    /// Fails if the file was written to since it was opened.
+    pub fn stamp_now(&self) -> Result<Stamp> {
+        Ok(Stamp::from(&self.metadata()?))
+    }
+
+    /// Fails if the file may have been written to since it was opened.
     pub fn check_unchanged(&self) -> Result<()> {
-        let meta = self.handle.metadata().map_err(|error| Error::read(&self.path, error))?;
-        let mut now = Stamp::from(&meta);
-        if meta.nlink() == 0 {
-            // Deleting a file moves its change time and leaves its bytes.
-            now.changed_ns = self.stamp.changed_ns;
-        }
-        if now == self.stamp { Ok(()) } else { Err(self.changed()) }
+        self.check_has(&self.stamp)
+    }
+
+    /// Whether nothing but the change time has moved, as a rename, a link or `chmod` moves it.
+    pub fn may_be_unchanged(&self) -> bool {
+        self.stamp_now().is_ok_and(|now| now.has_size_and_time_of(&self.stamp))
+    }
+
+    pub(crate) fn check_has(&self, stamp: &Stamp) -> Result<()> {
+        let meta = self.metadata()?;
+        let now = Stamp::from(&meta);
+        // Deleting a file moves its change time and leaves its bytes.
+        let is_same = now == *stamp || (meta.nlink() == 0 && now.has_size_and_time_of(stamp));
+        if is_same { Ok(()) } else { Err(self.changed()) }
+    }
+
+    fn metadata(&self) -> Result<fs::Metadata> {
+        self.handle.metadata().map_err(|error| Error::read(&self.path, error))
     }
 
     pub(crate) fn changed(&self) -> Error {

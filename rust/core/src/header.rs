@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use safetensors::Dtype;
@@ -50,6 +51,8 @@ pub(crate) struct Entry {
 pub(crate) struct Header {
     /// Where in the file `data_offsets` count from.
     pub data_start: u64,
+    /// Of its text, for comparisons within one process.
+    pub hash: u64,
     pub metadata: BTreeMap<String, String>,
     pub entries: Vec<(String, Entry)>,
 }
@@ -71,6 +74,7 @@ impl Header {
         let mut header = Self::parse(&json, budget)
             .map_err(|cause| damaged(format!("has an invalid header ({cause})")))?;
         header.data_start = 8 + length;
+        header.hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(&json);
         header.validate(size - header.data_start).map_err(damaged)?;
         Ok(header)
     }

@@ -17,6 +17,7 @@ mod prefetch;
 mod read;
 mod replay;
 mod sigbus;
+mod span;
 mod staging;
 mod stream;
 
@@ -30,5 +31,6 @@ pub use plan::{Piece, Plan};
 pub use prefetch::Prefetch;
 pub use read::{ReadOptions, Reader};
 pub use replay::{Replayed, file_digests, replay};
+pub use span::Span;
 pub use staging::{Block, Staging};
 pub use stream::{Lend, Stream};

@@ -74,8 +74,20 @@ impl Plan {
                 _ => pieces.push(part),
             }
         }
-        let (files, sizes) = (self.files.clone(), self.sizes.clone());
-        Ok(Self { files, sizes, first_chunks: self.first_chunks.clone(), pieces })
+        // A file that no piece needs is left out, so that the plan does not keep it open.
+        let (mut files, mut numbers) = (vec![], vec![None; self.files.len()]);
+        for piece in &mut pieces {
+            piece.file = *numbers[piece.file].get_or_insert_with(|| {
+                files.push(self.files[piece.file].clone());
+                files.len() - 1
+            });
+        }
+        Ok(Self {
+            files,
+            sizes: self.sizes.clone(),
+            first_chunks: self.first_chunks.clone(),
+            pieces,
+        })
     }
 
     /// One plan for the same storages from two that fill different chunks.

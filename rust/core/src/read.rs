@@ -10,7 +10,7 @@ use std::{fs, io, ptr, slice};
 
 use crate::mapping::Mapping;
 use crate::staging::Pages;
-use crate::{Block, File, Result};
+use crate::{Block, File, Result, Stamp};
 
 /// What direct reads must align their offset, length and address to.
 pub(crate) const ALIGN: u64 = 4096;
@@ -53,6 +53,9 @@ struct Source {
     mapping: Arc<Mapping>,
     direct: OnceLock<Option<fs::File>>,
     direct_refused: AtomicBool,
+    uncached_bytes: AtomicU64,
+    /// The version of the file that is being read.
+    stamp: Stamp,
 }
 
 /// Files mapped for one operation. A map that was kept would count against the
@@ -60,7 +63,6 @@ struct Source {
 pub struct Reader {
     sources: Vec<Source>,
     options: ReadOptions,
-    uncached_bytes: AtomicU64,
 }
 
 impl Reader {
@@ -71,26 +73,35 @@ impl Reader {
                 mapping: Arc::new(Mapping::new(file)?),
                 direct: OnceLock::new(),
                 direct_refused: AtomicBool::new(!options.direct),
+                uncached_bytes: AtomicU64::new(0),
+                stamp: file.stamp,
             })
         };
         let sources = files.iter().map(source).collect::<Result<_>>()?;
-        Ok(Self { sources, options, uncached_bytes: AtomicU64::new(0) })
+        Ok(Self { sources, options })
     }
 
-    /// The file's own pages from `offset` on, read when they are touched.
-    pub fn lend(&self, file: usize, offset: u64) -> Block {
-        Block::lent(self.sources[file].mapping.clone(), offset)
+    /// Lets `check` accept `file` for as long as it has this stamp.
+    pub(crate) fn accept(&mut self, file: usize, stamp: Stamp) {
+        self.sources[file].stamp = stamp;
     }
 
-    /// Fails if what was read or lent from `file` may not be what it held when opened.
-    pub fn check(&self, file: usize) -> Result<()> {
+    /// The file's own pages, as far as it has them, which are read when they are touched.
+    pub fn lend(&self, file: usize, range: &Range<u64>) -> Block {
         let Source { file, mapping, .. } = &self.sources[file];
-        if mapping.faulted() { Err(file.changed()) } else { file.check_unchanged() }
+        let size = file.stamp.size;
+        Block::lent(mapping.clone(), &(range.start.min(size)..range.end.min(size)))
     }
 
-    /// Bytes read past the page cache so far, which therefore still lacks them.
-    pub fn uncached_bytes(&self) -> u64 {
-        self.uncached_bytes.load(Relaxed)
+    /// Fails if `file` may have changed while it was read or lent.
+    pub fn check(&self, file: usize) -> Result<()> {
+        let Source { file, mapping, stamp, .. } = &self.sources[file];
+        if mapping.faulted() { Err(file.changed()) } else { file.check_has(stamp) }
+    }
+
+    /// For each file, the bytes read past the page cache so far, which therefore still lacks them.
+    pub(crate) fn uncached_bytes(&self) -> impl Iterator<Item = u64> {
+        self.sources.iter().map(|source| source.uncached_bytes.load(Relaxed))
     }
 
     pub(crate) fn is_cached(&self, file: usize, range: &Range<u64>) -> bool {
@@ -199,7 +210,7 @@ impl Reader {
                 // A real fault comes back from the buffered read.
                 Err(_) => source.direct_refused.store(true, Relaxed),
             }
-            self.uncached_bytes.fetch_add(done as u64, Relaxed);
+            source.uncached_bytes.fetch_add(done as u64, Relaxed);
         }
         source.file.read_at(&mut buffer[done..wanted], range.start + done as u64)
     }

@@ -8,7 +8,7 @@ use std::{ptr, slice};
 
 use crate::parallel::{self, Poll};
 use crate::read::{ALIGN, REQUEST, Scratch};
-use crate::{CHUNK, Error, File, Piece, Plan, ReadOptions, Reader, Result, digest};
+use crate::{CHUNK, Error, File, Piece, Plan, ReadOptions, Reader, Result, Span, digest};
 
 /// Neighbouring cached requests that one thread takes. It then faults in, and finds in its own
 /// cache, most of the huge pages that it writes.
@@ -32,37 +32,34 @@ struct Progress {
     digest: AtomicU64,
 }
 
+/// The outcome of one plan.
 #[derive(Debug)]
 pub struct Replayed {
-    /// For each plan, the digest of each chunk as it now is in memory; zero if not filled.
-    pub digests: Vec<Vec<u64>>,
+    /// The digest of each chunk as it now is in memory; zero if not filled.
+    pub digests: Vec<u64>,
     pub uncached_bytes: u64,
 }
 
-/// Writes each plan to the storages at its addresses, all at once and in file order.
+/// Writes each plan to its storages, all at once and in file order.
 ///
 /// Whether a file is still the same is for the digests to tell.
-///
-/// # Safety
-/// Each address must be that of writable host memory of the size that its plan gives, which
-/// overlaps no other and which nothing else uses during the call.
-pub unsafe fn replay(
-    plans: &[(&Plan, &[usize])],
+pub fn replay(
+    plans: &mut [(&Plan, Vec<Span>)],
     options: ReadOptions,
     poll: Poll,
-) -> Result<Replayed> {
+) -> Result<Vec<Replayed>> {
     let (mut files, mut writes, mut chunks) = (Vec::<Arc<File>>::new(), vec![], 0);
-    for (plan, addresses) in plans {
-        if addresses.len() != plan.sizes.len() {
-            return Err(Error::Argument("one address is needed for each storage".into()));
+    for (plan, storages) in &*plans {
+        if !storages.iter().map(|storage| &storage.len).eq(&plan.sizes) {
+            return Err(Error::Argument("the storages do not have the plan's sizes".into()));
         }
         writes.extend(plan.parts().map(|(chunk, part)| Write {
             file: files.len() + part.file,
             offset: part.offset,
-            address: addresses[part.storage] + part.at as usize,
+            address: storages[part.storage].address + part.at as usize,
             len: part.len,
             chunk: chunks + chunk,
-            chunk_address: addresses[part.storage] + (part.at / CHUNK * CHUNK) as usize,
+            chunk_address: storages[part.storage].address + (part.at / CHUNK * CHUNK) as usize,
             chunk_len: plan.chunk_len(&part),
         }));
         files.extend_from_slice(&plan.files);
@@ -77,15 +74,18 @@ pub unsafe fn replay(
     let runs: Vec<_> = jobs.chunks(if all_cached { CACHED_RUN } else { 1 }).collect();
     parallel::map(&runs, reader.threads(all_cached), poll, |run, scratch| {
         run.iter().try_for_each(|(range, writes)| {
-            // SAFETY: the caller vouches for the storages, and a plan writes no byte twice.
+            // SAFETY: each write lies in a span, and a plan writes no byte twice.
             unsafe { carry_out(&reader, range, writes, &progress, scratch) }
         })
     })?;
 
     let mut digests = progress.into_iter().map(|chunk| chunk.digest.into_inner());
-    let of_plan = |(plan, _): &(&Plan, _)| digests.by_ref().take(plan.chunk_count()).collect();
-    let digests = plans.iter().map(of_plan).collect();
-    Ok(Replayed { digests, uncached_bytes: reader.uncached_bytes() })
+    let mut uncached = reader.uncached_bytes();
+    let of_plan = |(plan, _): &(&Plan, _)| Replayed {
+        digests: digests.by_ref().take(plan.chunk_count()).collect(),
+        uncached_bytes: uncached.by_ref().take(plan.files.len()).sum(),
+    };
+    Ok(plans.iter().map(of_plan).collect())
 }
 
 /// Cuts sorted writes into requests: neighbours in one file, with the range that spans them.

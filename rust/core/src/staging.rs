@@ -65,7 +65,8 @@ impl Staging {
 
     /// The lowest free range that fits, so that a pool touches only the pages it needs.
     pub(crate) fn take(self: &Arc<Self>, bytes: usize) -> Option<Block> {
-        let bytes = bytes.max(1).next_multiple_of(ALIGN as usize);
+        let len = bytes;
+        let bytes = len.max(1).next_multiple_of(ALIGN as usize);
         let mut free = self.free.lock();
         let (&start, &end) = free.iter().find(|(start, end)| *end - *start >= bytes)?;
         free.remove(&start);
@@ -73,7 +74,7 @@ impl Staging {
             free.insert(start + bytes, end);
         }
         let backing = Backing::Staged(self.clone(), start..start + bytes);
-        Some(Block { address: self.address() + start, backing })
+        Some(Block { address: self.address() + start, len, backing })
     }
 
     fn give_back(&self, Range { mut start, end }: Range<usize>) {
@@ -91,6 +92,7 @@ impl Staging {
 /// Memory that keeps its bytes until it is dropped.
 pub struct Block {
     address: usize,
+    len: usize,
     backing: Backing,
 }
 
@@ -104,19 +106,24 @@ impl Block {
     /// Pageable memory, for when the pool has no room.
     pub(crate) fn overflow(bytes: usize) -> Result<Self> {
         let pages = Pages::new(bytes)?;
-        Ok(Self { address: pages.address(), backing: Backing::Overflow { _pages: pages } })
+        Ok(Self {
+            address: pages.address(),
+            len: bytes,
+            backing: Backing::Overflow { _pages: pages },
+        })
     }
 
-    pub(crate) fn lent(mapping: Arc<Mapping>, offset: u64) -> Self {
-        Self { address: mapping.address(offset), backing: Backing::Lent { _mapping: mapping } }
+    pub(crate) fn lent(mapping: Arc<Mapping>, range: &Range<u64>) -> Self {
+        let (address, len) = (mapping.address(range.start), (range.end - range.start) as usize);
+        Self { address, len, backing: Backing::Lent { _mapping: mapping } }
     }
 
     pub fn address(&self) -> usize {
         self.address
     }
 
-    pub fn is_staged(&self) -> bool {
-        matches!(self.backing, Backing::Staged(..))
+    pub fn size(&self) -> usize {
+        self.len
     }
 }
 

@@ -31,8 +31,8 @@ struct Started {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Lend {
     Never,
-    /// Those too large to stage.
-    Oversized,
+    /// Those that do not fit: they are too large, or the consumer is keeping all the staging.
+    Overflow,
     /// Those, and any that are in the page cache.
     Cached,
 }
@@ -111,17 +111,16 @@ impl Stream {
 
     /// Bytes read past the page cache so far.
     pub fn uncached_bytes(&self) -> u64 {
-        self.reader.uncached_bytes()
+        self.reader.uncached_bytes().sum()
     }
 
     fn read_ahead(&mut self) {
         while let Some(batch) = self.waiting.pop_front() {
             let oversized = batch.size as usize > self.staging.size() / 2;
-            if let [Extent { file, range, .. }] = &batch.extents[..]
-                && self.lend != Lend::Never
+            if let Some(Extent { file, range, .. }) = self.lendable(&batch)
                 && (oversized || self.lend == Lend::Cached && self.reader.is_cached(*file, range))
             {
-                let block = self.reader.lend(*file, range.start);
+                let block = self.reader.lend(*file, range);
                 self.start(batch, block, false);
             } else if let Some(block) = self.staging.take(batch.size as usize) {
                 self.start(batch, block, true);
@@ -139,11 +138,23 @@ impl Stream {
             && let Some(batch) = self.waiting.pop_front()
         {
             bytes += batch.size as usize;
-            let block = Block::overflow(batch.size as usize)?;
-            self.start(batch, block, true);
+            if let Some(Extent { file, range, .. }) = self.lendable(&batch) {
+                let block = self.reader.lend(*file, range);
+                self.start(batch, block, false);
+            } else {
+                let block = Block::overflow(batch.size as usize)?;
+                self.start(batch, block, true);
+            }
             self.read_ahead();
         }
         Ok(())
+    }
+
+    fn lendable<'a>(&self, batch: &'a Batch) -> Option<&'a Extent> {
+        match &batch.extents[..] {
+            [extent] if self.lend != Lend::Never => Some(extent),
+            _ => None,
+        }
     }
 
     fn start(&mut self, batch: Batch, block: Block, fill: bool) {

@@ -1,10 +1,9 @@
 //! Random plans, carried out on host memory, against a byte-by-byte model.
-#![allow(unsafe_code)]
 
 use std::io::Write;
 use std::sync::Arc;
 
-use fastreload_core::{CHUNK, File, Piece, Plan, ReadOptions, digest, replay};
+use fastreload_core::{CHUNK, File, Piece, Plan, ReadOptions, Span, digest, replay};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -57,9 +56,8 @@ proptest! {
         }
         let mut memory = vec![UNWRITTEN; SIZE as usize];
         let options = ReadOptions { threads: 2, direct: true };
-        let placed = [(&plan, &[memory.as_mut_ptr() as usize][..])];
-        // SAFETY: `memory` has the plan's size, and nothing else uses it.
-        let digests = unsafe { replay(&placed, options, &mut || Ok(()))? }.digests.remove(0);
+        let mut placed = [(&plan, vec![Span::from(&mut memory[..])])];
+        let digests = replay(&mut placed, options, &mut || Ok(()))?.remove(0).digests;
 
         for (number, found) in memory.chunks(CHUNK as usize).enumerate() {
             let range = number * CHUNK as usize..number * CHUNK as usize + found.len();

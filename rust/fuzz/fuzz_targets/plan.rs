@@ -4,7 +4,7 @@
 use std::io::Write;
 use std::sync::{Arc, LazyLock};
 
-use fastreload_core::{CHUNK, File, Piece, Plan, ReadOptions, digest, file_digests, replay};
+use fastreload_core::{CHUNK, File, Piece, Plan, ReadOptions, Span, digest, file_digests, replay};
 
 const GUARD: usize = 64;
 const OPTIONS: ReadOptions = ReadOptions { threads: 2, direct: true };
@@ -32,9 +32,9 @@ libfuzzer_sys::fuzz_target!(|input: ([[u8; 2]; 2], Vec<Drawn>)| {
     let Ok(plan) = Plan::new(vec![FILE.clone()], sizes.to_vec(), pieces) else { return };
 
     let mut storages = sizes.map(|size| vec![0xFF_u8; size as usize + GUARD]);
-    let addresses = storages.each_mut().map(|storage| storage.as_mut_ptr() as usize);
-    // SAFETY: each storage has at least the plan's size, and nothing else uses it.
-    let replayed = unsafe { replay(&[(&plan, &addresses)], OPTIONS, &mut || Ok(())) }.unwrap();
+    let own = storages.iter_mut().zip(sizes).map(|(storage, size)| &mut storage[..size as usize]);
+    let mut placed = [(&plan, own.map(Span::from).collect())];
+    let replayed = replay(&mut placed, OPTIONS, &mut || Ok(())).unwrap();
 
     let mut chunks = vec![];
     for (storage, size) in storages.iter().zip(sizes) {
@@ -44,6 +44,6 @@ libfuzzer_sys::fuzz_target!(|input: ([[u8; 2]; 2], Vec<Drawn>)| {
     }
     let expected = |(chunk, covered): (&[u8], bool)| if covered { digest(chunk) } else { 0 };
     let digests: Vec<_> = chunks.into_iter().zip(plan.covered()).map(expected).collect();
-    assert_eq!(replayed.digests[0], digests);
+    assert_eq!(replayed[0].digests, digests);
     assert_eq!(file_digests(&plan, OPTIONS, &mut || Ok(())).unwrap(), digests);
 });

@@ -13,6 +13,10 @@ use crate::plan::Prefetch;
 type Stamp = (u64, u64, u64, i128, i128);
 type Row<'a, 'py> = (&'a str, String, Bound<'py, PyTuple>, usize, u64, u64);
 
+fn fields(core::Stamp { device, inode, size, modified_ns, changed_ns }: core::Stamp) -> Stamp {
+    (device, inode, size, modified_ns, changed_ns)
+}
+
 #[pyclass(frozen, module = "fastreload._core")]
 pub struct Catalog(pub Arc<core::Catalog>);
 
@@ -30,11 +34,11 @@ impl Catalog {
     }
 
     fn files(&self) -> Vec<(OsString, Stamp)> {
-        let row = |file: &Arc<core::File>| {
-            let core::Stamp { device, inode, size, modified_ns, changed_ns } = file.stamp;
-            (file.path.clone().into(), (device, inode, size, modified_ns, changed_ns))
-        };
-        self.0.files.iter().map(row).collect()
+        self.0.files.iter().map(|file| (file.path.clone().into(), fields(file.stamp))).collect()
+    }
+
+    fn stamps(&self) -> PyResult<Vec<Stamp>> {
+        self.0.files.iter().map(|file| file.stamp_now().map(fields).map_err(raise)).collect()
     }
 
     fn metadata(&self) -> Vec<BTreeMap<String, String>> {
@@ -59,8 +63,16 @@ impl Catalog {
         self.0.select(&include, &exclude)
     }
 
+    fn check(&self) -> PyResult<()> {
+        self.0.files.iter().try_for_each(|file| file.check_unchanged()).map_err(raise)
+    }
+
     fn is_intact(&self) -> bool {
-        self.0.files.iter().all(|file| file.check_unchanged().is_ok())
+        self.check().is_ok()
+    }
+
+    fn may_be_intact(&self) -> bool {
+        self.0.files.iter().all(|file| file.may_be_unchanged())
     }
 
     fn prefetch(&self) -> PyResult<Prefetch> {

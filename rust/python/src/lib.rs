@@ -1,5 +1,6 @@
 //! `fastreload._core`. This crate only converts; `_core.pyi` documents it.
 
+mod buffer;
 mod catalog;
 mod errors;
 mod plan;
@@ -16,7 +17,7 @@ mod _core {
     #[pymodule_export]
     use crate::plan::{Plan, Prefetch, digest_keys, digest_memory, replay};
     #[pymodule_export]
-    use crate::stream::{Block, Reader, Staging, Stream};
+    use crate::stream::{Block, Lend, Reader, Staging, Stream};
 
     #[pyo3::pyfunction]
     fn cores() -> usize {

@@ -3,13 +3,15 @@ use std::sync::Arc;
 
 use fastreload_core as core;
 use pyo3::prelude::*;
-use pyo3::types::PyByteArray;
+use pyo3::types::{PyByteArray, PyCapsule};
 
+use crate::buffer::bytes_of;
 use crate::catalog::Catalog;
 use crate::errors::{detached, raise};
 use crate::stream::{Staging, Stream};
 
 type Bytes<'py> = Bound<'py, PyByteArray>;
+type Storages<'py> = Vec<Bound<'py, PyCapsule>>;
 
 fn packed<'py>(py: Python<'py>, digests: &[u64]) -> Bytes<'py> {
     PyByteArray::new(py, &digests.iter().flat_map(|d| d.to_ne_bytes()).collect::<Vec<_>>())
@@ -91,22 +93,31 @@ impl Prefetch {
 #[expect(unsafe_code, clippy::needless_pass_by_value)]
 pub fn replay<'py>(
     py: Python<'py>,
-    plans: Vec<(Bound<'py, Plan>, Vec<usize>)>,
+    plans: Vec<(Bound<'py, Plan>, Storages)>,
     threads: usize,
-) -> PyResult<(Vec<Bytes<'py>>, u64)> {
-    let plans: Vec<_> = plans.iter().map(|(plan, at)| (&plan.get().0, &at[..])).collect();
+) -> PyResult<Vec<(Bytes<'py>, u64)>> {
+    // SAFETY: `plans` keeps the tensors alive, and nothing uses a model while it is restored.
+    let span = |storage| Ok(unsafe { core::Span::new(bytes_of(storage)?) });
+    let mut placed = vec![];
+    for (plan, storages) in &plans {
+        placed.push((&plan.get().0, storages.iter().map(span).collect::<PyResult<_>>()?));
+    }
     let options = core::ReadOptions { threads, direct: true };
-    // SAFETY: the private caller passes the addresses of distinct storages that it holds.
-    let done = detached(py, |poll| unsafe { core::replay(&plans, options, poll) })?;
-    Ok((done.digests.iter().map(|digests| packed(py, digests)).collect(), done.uncached_bytes))
+    let done = detached(py, |poll| core::replay(&mut placed, options, poll))?;
+    Ok(done.iter().map(|plan| (packed(py, &plan.digests), plan.uncached_bytes)).collect())
 }
 
 #[pyfunction]
 #[expect(unsafe_code, clippy::needless_pass_by_value)]
-pub fn digest_memory(py: Python, storages: Vec<(usize, u64)>, threads: usize) -> PyResult<Bytes> {
-    // SAFETY: the private caller passes the addresses and sizes of storages that it holds.
-    let digests = detached(py, |poll| unsafe { core::digest_memory(&storages, threads, poll) })?;
-    Ok(packed(py, &digests))
+pub fn digest_memory<'py>(
+    py: Python<'py>,
+    storages: Storages,
+    threads: usize,
+) -> PyResult<Bytes<'py>> {
+    // SAFETY: `storages` keeps the tensors alive, and nothing writes a model while it is digested.
+    let slices = storages.iter().map(|storage| Ok(unsafe { &*bytes_of(storage)? }));
+    let slices = slices.collect::<PyResult<Vec<_>>>()?;
+    Ok(packed(py, &detached(py, |poll| core::digest_memory(&slices, threads, poll))?))
 }
 
 #[pyfunction]

@@ -5,6 +5,7 @@ use parking_lot::Mutex;
 use pyo3::exceptions::PyIndexError;
 use pyo3::prelude::*;
 
+use crate::buffer;
 use crate::catalog::Catalog;
 use crate::errors::{detached, raise};
 
@@ -29,6 +30,11 @@ impl Staging {
     fn size(&self) -> usize {
         self.0.size()
     }
+
+    fn buffer<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        let staging = &this.get().0;
+        buffer::array(this, staging.address(), staging.size())
+    }
 }
 
 #[pyclass(frozen, module = "fastreload._core")]
@@ -36,15 +42,18 @@ pub struct Block(Arc<core::Block>);
 
 #[pymethods]
 impl Block {
-    #[getter]
-    fn address(&self) -> usize {
-        self.0.address()
+    fn buffer<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        let block = &this.get().0;
+        buffer::array(this, block.address(), block.size())
     }
+}
 
-    #[getter]
-    fn is_staged(&self) -> bool {
-        self.0.is_staged()
-    }
+#[pyclass(frozen, eq, from_py_object, module = "fastreload._core", rename_all = "UPPERCASE")]
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Lend {
+    Never,
+    Overflow,
+    Cached,
 }
 
 #[pyclass(frozen, module = "fastreload._core")]
@@ -59,27 +68,28 @@ impl Reader {
     #[new]
     fn new(py: Python, catalog: &Catalog, threads: usize, direct: bool) -> PyResult<Self> {
         let (catalog, options) = (catalog.0.clone(), core::ReadOptions { threads, direct });
-        let reader = detached(py, |_| core::Reader::new(&catalog.files, options))?;
+        let reader = detached(py, |_| catalog.reader(options))?;
         Ok(Self { catalog, reader: Arc::new(reader) })
     }
 
     fn lend(&self, file: usize) -> PyResult<Block> {
-        self.catalog.files.get(file).ok_or(PyIndexError::new_err(file))?;
-        Ok(Block(Arc::new(self.reader.lend(file, 0))))
+        let size = self.catalog.files.get(file).ok_or(PyIndexError::new_err(file))?.stamp.size;
+        Ok(Block(Arc::new(self.reader.lend(file, &(0..size)))))
     }
 
+    #[pyo3(signature = (order, staging, *, lend, split))]
     fn stream(
         &self,
         py: Python,
         order: Vec<usize>,
         staging: &Staging,
-        lend: &str,
+        lend: Lend,
         split: bool,
     ) -> PyResult<Stream> {
         let lend = match lend {
-            "cached" => core::Lend::Cached,
-            "oversized" => core::Lend::Oversized,
-            _ => core::Lend::Never,
+            Lend::Cached => core::Lend::Cached,
+            Lend::Overflow => core::Lend::Overflow,
+            Lend::Never => core::Lend::Never,
         };
         let stream = detached(py, |_| {
             let batches = core::Batch::of_tensors(&self.catalog, &order, staging.0.size(), split)?;
