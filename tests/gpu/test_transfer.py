@@ -113,6 +113,6 @@ def test_replay_puts_back_both_models(tmp_path, where, models, staging, cached):
 def test_replay_catches_one_flipped_bit(where, models):
     path = models[1][1].image.path
     overwrite(path, 5000, bytes([path.read_bytes()[5000] ^ 1]))
-    [target, draft], _ = replay(models[1], choose(where, Limits()))
+    target, draft = replay(models[1], choose(where, Limits())).problems
     assert target is None
     assert path.name in draft
