@@ -13,7 +13,7 @@ import torch
 from fastreload import Checkpoint
 from fastreload.bench import machine
 from fastreload.checkpoint.files import locate
-from fastreload.cpu.pages import move_to_segments
+from fastreload.cpu.allocator import Allocator
 from gpu.peers import PEERS, Read
 from safetensors.torch import load_file
 
@@ -46,7 +46,7 @@ def _is_right(shards: list[Path], into: dict[str, torch.Tensor]) -> bool:
 def _measure(model: Path, runs: int) -> dict[str, dict[str, list[float]]]:
     shards = locate(model).shards().paths
     into = {name: torch.zeros_like(t) for s in shards for name, t in load_file(s).items()}
-    move_to_segments(into.values())
+    Allocator().adopt("weights", [t.untyped_storage() for t in into.values() if t.numel()])
     readers: dict[str, Read] = {OURS: partial(_ours, model), **PEERS}
     for name, read in list(readers.items()):
         try:

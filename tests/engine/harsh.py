@@ -1,0 +1,70 @@
+"""What a GPU can do to a worker, on demand.
+
+`HARSH=name,name` in the worker's environment turns on the start-up switches in `SWITCHES`.
+"""
+
+import os
+
+from engine import harsh_cache, harsh_faults, harsh_kernels, harsh_pool
+from fastreload.bench.probe import fingerprint
+
+SWITCHES = {
+    "interleave": harsh_kernels.interleave_experts,
+    "emptied": harsh_kernels.empty_down_proj,
+    "foreign": harsh_kernels.hide_o_proj_and_slopes,
+    "host": harsh_kernels.keep_embedding_on_host,
+    "extensible": harsh_cache.make_extensible,
+}
+
+
+class Harsh:
+    """A worker extension. Tests call its methods through `collective_rpc`."""
+
+    def _has_rank(self, rank):
+        """Ranks count through all data-parallel engines."""
+        config = self.parallel_config
+        return rank == config.data_parallel_index * config.world_size + self.rank
+
+    def fail_next(self, rank, call, when, tag=None):
+        """That rank's next "sleep", "wake_up" or "discard" raises, once.
+
+        It does so "before", "midway" through or "after" the freeing or mapping of memory. With
+        a `tag`, calls that leave that tag alone go through.
+        """
+        if self._has_rank(rank):
+            harsh_faults.arm(self.sleep_mode_backend, call, when, tag)
+
+    def forget_failures(self):
+        """Takes back each `fail_next` that has not struck."""
+        harsh_faults.disarm(self.sleep_mode_backend)
+
+    def discard_whole_pool(self, on):
+        """Level 2 keeps only buffers, as it does up to vLLM 0.33."""
+        harsh_pool.discard_whole(self, on)
+
+    def probe_unregistered(self):
+        """The SHA-256 of each tensor that a switch keeps outside parameters and buffers."""
+        models = {"target": self.get_model(), "draft": self.get_draft_model()}
+        return {
+            f"{role}:{name}": fingerprint(tensor)[0]
+            for role, model in models.items()
+            if model is not None
+            for name, tensor in harsh_kernels.unregistered(model)
+        }
+
+    def count_loans(self):
+        """How often the extensible KV cache was released to make room for a weight update."""
+        return self.model_runner.extensible_kv_cache.loans
+
+
+def _switch_on(names):
+    if unknown := set(names) - set(SWITCHES):
+        raise ValueError(f"HARSH names {sorted(unknown)}: use any of {list(SWITCHES)}")
+    for name in names:
+        # It patches torch, which must happen before the rest of vLLM's worker is imported.
+        import fastreload.cpu.worker  # noqa: F401
+
+        SWITCHES[name]()
+
+
+_switch_on([name for name in dict.fromkeys(os.environ.get("HARSH", "").split(",")) if name])
