@@ -1,6 +1,35 @@
 """What a GPU can do to a worker, on demand.
 
-`HARSH=name,name` in the worker's environment turns on the start-up switches in `SWITCHES`.
+Mix `Harsh` into the engine's worker extension, and call its methods through `collective_rpc`:
+
+    rpc("fail_next", 1, "wake_up", "midway", "weights")  # Rank 1 maps half of its weights.
+    rpc("fail_next", 0, "sleep", "after")                # Rank 0 frees everything, then raises.
+    rpc("forget_failures")                               # Whatever has not struck is taken back.
+    rpc("discard_whole_pool", True)                      # Level 2 acts as up to vLLM 0.33.
+    rpc("probe_unregistered")                            # {"target:NAME": SHA-256}, when awake.
+    rpc("count_loans")                                   # Needs HARSH=extensible.
+
+A failure is raised by the sleep backend, under vLLM's worker and whatever wraps it. While
+`discard_whole_pool` is on, `getattr(worker, "_discardable_parameters", None) is None`, but
+`hasattr` is still true.
+
+`HARSH=name,name` must be in the environment of the engine's process before it imports this
+module. The switches may be combined, and none changes what the model computes.
+
+- `interleave`: after loading, each unquantized MoE layer's `w13_weight` is rearranged by vLLM's
+  own H100 function, and keeps its shape. Use the "moe" model.
+- `emptied`: each unquantized `down_proj` moves its weight, flipped, to `layer.packed.values`, and
+  keeps a parameter of no elements. A reload writes to the same place.
+- `foreign`: each unquantized `o_proj` loses its parameter to a closure in
+  `layer.quant_method.opaque`, which no walk of attributes finds. Each attention backend gets
+  `impl.slopes`, which no checkpoint holds, and which spoil the output if they are lost.
+- `host`: each `embed_tokens.weight` lies outside the pool, so no sleep touches it. It is still
+  a CPU tensor like every other: only the pool's snapshot tells it apart.
+- `extensible`: the KV cache is `model_runner.extensible_kv_cache`, outside the pools, and the
+  device has no free memory until it is released. It needs vLLM 0.35.
+
+`probe_unregistered` covers the tensors of `emptied` and `foreign`, which `probe_tensors` misses.
+Reading sleeping memory, with either of them too, kills the worker with SIGSEGV.
 """
 
 import os

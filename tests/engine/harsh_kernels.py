@@ -139,7 +139,10 @@ def _use_for(name, method):
 
     @_after(LinearBase, "__init__")
     def _(layer, *args, **kwargs):
-        if layer.prefix.endswith(f".{name}") and type(layer.quant_method) is UnquantizedLinearMethod:
+        if (
+            layer.prefix.endswith(f".{name}")
+            and type(layer.quant_method) is UnquantizedLinearMethod
+        ):
             layer.quant_method = method()
 
 
