@@ -6,6 +6,7 @@ import signal
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -22,14 +23,21 @@ class ChildError(Error):
 
 
 class Child:
-    """Calls on it become calls on `make(*args)`. The process's output goes to `log`."""
+    """Calls on it become calls on `make(*args)`. The process's output goes to `log`.
 
-    def __init__(self, log: Path, make: Callable[..., Any], *args: Any) -> None:
-        context = multiprocessing.get_context("spawn")
+    With `preload`, the process is a fork of a server that imported that module once, in the
+    environment of the first such child. Otherwise it is a new interpreter.
+    """
+
+    def __init__(
+        self, log: Path, make: Callable[..., Any], *args: Any, preload: str | None = None
+    ) -> None:
+        context: Any = multiprocessing.get_context("forkserver" if preload else "spawn")
+        changes = _changes_since(_prepare_fork_server(preload)) if preload else {}
         self._log, (self._pipe, theirs) = log, context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, log, make, args))
+        self._process = context.Process(target=_serve, args=(theirs, log, changes, make, args))
         self._process.start()
-        self._group: int = self._process.pid  # type: ignore[assignment]
+        self._group: int = self._process.pid
         theirs.close()
         try:
             self._receive()
@@ -67,7 +75,30 @@ class Child:
         return result
 
 
-def _serve(pipe: Connection, log: Path, make: Callable[..., Any], args: tuple[Any, ...]) -> None:
+@cache
+def _prepare_fork_server(preload: str) -> dict[str, str]:
+    """Returns the environment that the server starts with."""
+    multiprocessing.set_forkserver_preload([preload])
+    return dict(os.environ)
+
+
+def _changes_since(environment: dict[str, str]) -> dict[str, str | None]:
+    names = {*environment, *os.environ}
+    return {name: os.getenv(name) for name in names if os.getenv(name) != environment.get(name)}
+
+
+def _serve(
+    pipe: Connection,
+    log: Path,
+    changes: dict[str, str | None],
+    make: Callable[..., Any],
+    args: tuple[Any, ...],
+) -> None:
+    for name, value in changes.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
     # So that `close` can end whatever it leaves running.
     os.setsid()
     with log.open("ab") as file:

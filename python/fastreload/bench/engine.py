@@ -25,22 +25,26 @@ class Facts:
     #: The target's checkpoint, then any other that the drafter has, with their revisions.
     checkpoints: list[tuple[str, str | None]]
     download_dir: str | None
+    #: Whether there is a drafter with weights.
+    has_drafter: bool
 
 
 class Engine:
     def __init__(self, method: Method, flags: list[str], cache_dir: str) -> None:
-        if method is Method.DIRECT:
+        if method.is_direct:
             os.environ["VLLM_RELOAD_MODE"] = "direct"
         from vllm import LLM, EngineArgs, envs
         from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-        if method is Method.DIRECT and not hasattr(envs, "VLLM_RELOAD_MODE"):
-            raise Error("--direct needs vLLM 0.34 or later.")
+        if method.is_direct and not hasattr(envs, "VLLM_RELOAD_MODE"):
+            raise Error("Direct mode needs vLLM 0.34 or later.")
         parser = EngineArgs.add_cli_args(FlexibleArgumentParser(prog="fastreload bench"))
         args = EngineArgs.from_cli_args(parser.parse_args(flags))
         options, args.model_loader_extra_config = args.model_loader_extra_config, {}
         extension = Extended if method is Method.STREAM else Probe
         args.worker_extension_cls = f"{extension.__module__}.{extension.__name__}"
+        if method is Method.DRAFT_KEPT:
+            args.sleep_preserve_parameter_names = [*args.sleep_preserve_parameter_names, "draft.*"]
         if method is Method.REPLAY:
             args.load_format = "fastreload"
             args.model_loader_extra_config = {"cache_dir": cache_dir, **options}
@@ -60,7 +64,9 @@ class Engine:
         checkpoints = [(model.model, model.revision) for model in models]
         pids, devices, sizes = map(list, zip(*workers, strict=True))
         download_dir = config.load_config.download_dir
-        return Facts(devices[0], vllm.__version__, pids, sizes, checkpoints, download_dir)
+        return Facts(
+            devices[0], vllm.__version__, pids, sizes, checkpoints, download_dir, has_draft
+        )
 
     def start_seconds(self) -> float:
         return self._start_seconds
@@ -77,7 +83,7 @@ class Engine:
             self._llm.wake_up()
         else:
             self._llm.wake_up(["weights"])
-            if self._method in (Method.STOCK, Method.DIRECT):
+            if self._method is Method.STOCK or self._method.is_direct:
                 self._rpc("reload_weights")
             elif not (report := self._rpc("fastreload_reload")[0])["ok"]:
                 raise WakeError(report["error"])

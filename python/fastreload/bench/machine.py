@@ -16,6 +16,7 @@ from fastreload.errors import Error
 _REQUEST = 8 << 20
 _HUGE_PAGE = 2 << 20
 _QUEUE_DEPTHS = (8, 16)
+_NOT_FILES = {"RssAnon", "RssShmem"}
 
 _libc = ctypes.CDLL(None)
 _libc.mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p)
@@ -59,18 +60,30 @@ def set_cache(paths: Sequence[Path], mode: str) -> None:
     )
 
 
+def _memory(pid: int) -> dict[str, int]:
+    lines = map(str.split, Path(f"/proc/{pid}/status").read_text().splitlines())
+    return {words[0].rstrip(":"): int(words[1]) << 10 for words in lines if words[-1:] == ["kB"]}
+
+
 def memory_bytes(pid: int, kind: str = "VmRSS") -> int:
-    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    return next(int(line.split()[1]) << 10 for line in lines if line.startswith(f"{kind}:"))
+    """All resident memory stands in for a kind that the kernel does not count, as under gVisor."""
+    memory = _memory(pid)
+    return memory.get(kind, memory["VmRSS"])
 
 
 @contextmanager
 def extra_memory(pids: Sequence[int], report: Callable[[int], None]) -> Iterator[None]:
-    """Reports the most memory, files aside, that a process held inside above what it ends with."""
+    """Reports the most memory, files aside, that a process held inside above what it ends with.
+
+    It reports nothing if the kernel does not count files apart.
+    """
+    if not all(_memory(pid).keys() >= _NOT_FILES for pid in pids):
+        yield
+        return
     peaks, done = dict.fromkeys(pids, 0), threading.Event()
 
     def held(pid: int) -> int:
-        return memory_bytes(pid, "RssAnon") + memory_bytes(pid, "RssShmem")
+        return sum(nbytes for kind, nbytes in _memory(pid).items() if kind in _NOT_FILES)
 
     def sample() -> None:
         while not done.wait(0.001):

@@ -8,8 +8,14 @@ class Method(str, Enum):
     LEVEL_1 = "level 1"
     STOCK = "stock level 2"
     DIRECT = "stock, direct mode"
+    #: The best that stock can do with a drafter: it stays in host memory while the engine sleeps.
+    DRAFT_KEPT = "stock direct, draft kept"
     STREAM = "fastreload stream"
     REPLAY = "fastreload replay"
+
+    @property
+    def is_direct(self) -> bool:
+        return self in (Method.DIRECT, Method.DRAFT_KEPT)
 
 
 @dataclass

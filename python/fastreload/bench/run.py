@@ -35,16 +35,22 @@ class Settings:
     runs: int
     modes: list[str]
     tokens: int
-    methods: list[Method]
+    #: Whether it is an error if vLLM has no direct mode, or refuses it for this model.
+    needs_direct: bool
 
     @property
-    def steps(self) -> int:
-        return len(self.methods) * (2 + len(self.modes) * (self.runs + 1))
+    def steps_per_row(self) -> int:
+        return 2 + len(self.modes) * (self.runs + 1)
 
 
-def run(settings: Settings, advance: Callable[[str], None]) -> dict[str, Any]:
-    """`advance` is told of each step as it begins."""
+def run(settings: Settings, report: Callable[[str, int], None]) -> dict[str, Any]:
+    """`report` is told of each step as it begins, and of how many are now expected in all."""
     flags = _prepare(settings)
+    methods, skipped = list(Method), {}
+
+    def advance(step: str) -> None:
+        report(step, len(methods) * settings.steps_per_row + len(skipped))
+
     with ExitStack() as stack:
         # Beside real images, since the temporary folder may be held in memory.
         cache.default_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -53,14 +59,40 @@ def run(settings: Settings, advance: Callable[[str], None]) -> dict[str, Any]:
         log = cache.default_folder() / "bench.log"
         log.write_bytes(b"")
         try:
-            turns = []
-            for method in settings.methods:
+            turns: list[_Turn] = []
+            while len(turns) < len(methods):
+                method = methods[len(turns)]
                 advance(f"starting the engine for {method.value}")
-                engine = Child(log, Engine, method, flags, str(folder))
-                turns.append(_Turn(method, stack.enter_context(closing(engine)), settings.tokens))
-            return _measure(settings, turns, advance)
+                try:
+                    turn = _start(method, flags, folder, log, settings.tokens)
+                except ChildError as error:
+                    if settings.needs_direct or not method.is_direct:
+                        raise
+                    skipped[method.value] = str(error)
+                    methods.remove(method)
+                    continue
+                turns.append(stack.enter_context(closing(turn)))
+                if len(turns) == 1 and not turn.facts.has_drafter:
+                    methods.remove(Method.DRAFT_KEPT)
+            return _measure(settings, turns, advance) | {"skipped": skipped}
         except ChildError as error:
             raise Error(f"The engine failed. {error} Its log is {str(log)!r}.") from error
+
+
+def _start(method: Method, flags: list[str], folder: Path, log: Path, tokens: int) -> "_Turn":
+    # On a GPU, an import may open the driver, which no fork could then use.
+    preload = "fastreload.cpu.preload" if os.environ.get("FASTRELOAD_CPU") == "1" else None
+    engine = Child(log, Engine, method, flags, str(folder), preload=preload)
+    try:
+        turn = _Turn(method, engine, tokens)
+        if method.is_direct:
+            # vLLM may refuse direct mode only when it is asked to reload.
+            engine.wake()
+            engine.sleep()
+    except BaseException:
+        engine.close()
+        raise
+    return turn
 
 
 def _prepare(settings: Settings) -> list[str]:
@@ -111,10 +143,12 @@ class _Turn:
             self._engine.settle()
             row.later_sleep_seconds.append(self._engine.sleep())
         else:
-            before = list(map(machine.disk_bytes, pids))
+            # Not every kernel counts reads, and only a cold wake needs the count.
+            readers = pids if mode == "cold" else []
+            before = list(map(machine.disk_bytes, readers))
             with machine.extra_memory(pids, self._note_extra):
                 self._engine.wake()
-                after = list(map(machine.disk_bytes, pids))
+                after = list(map(machine.disk_bytes, readers))
                 self._engine.settle()
             if mode == "cold":
                 amounts = zip(before, after, self.facts.worker_bytes, strict=True)
@@ -130,6 +164,9 @@ class _Turn:
         if self._tokens:
             self.row.tokens_per_second, self.row.acceptance = self._engine.decode(self._tokens)
         self._engine.sleep()
+
+    def close(self) -> None:
+        self._engine.close()
 
     def _compare(self) -> None:
         so_far = 1.0 if self.row.matching is None else self.row.matching

@@ -67,6 +67,8 @@ def tables(result: Result, console: Console) -> None:
             costs.add_row(row["method"], *cells)
     console.print(f"{result['model']}: {_heading(result)}", markup=False, highlight=False)
     console.print(f"Median (range) of {result['runs']} runs\n", wakes, "", costs, highlight=False)
+    for method, cause in result.get("skipped", {}).items():
+        console.print(f"\nNo row for {method!r}. {cause}", markup=False, highlight=False)
 
 
 def plot(result: Result, path: Path) -> None:

@@ -30,7 +30,7 @@ def add_to(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     )
     parser.add_argument("--cold", action="store_true", help="also wake with the files uncached")
     parser.add_argument(
-        "--direct", action="store_true", help="add VLLM_RELOAD_MODE=direct as a row"
+        "--direct", action="store_true", help="fail if VLLM_RELOAD_MODE=direct cannot be a row"
     )
     parser.add_argument("--runs", type=int, default=5, help="timed wakes of each kind (default: 5)")
     parser.add_argument("--tokens", type=int, default=16, help="to decode, or 0 (default: 16)")
@@ -70,20 +70,20 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
 
     from fastreload.bench import run, show
     from fastreload.bench.child import UsageError
-    from fastreload.bench.methods import Method
 
     modes = ["warm", "cold"] if args.cold else ["warm"]
-    methods = [method for method in Method if args.direct or method is not Method.DIRECT]
-    settings = run.Settings(args.model, args.engine_flags, args.runs, modes, args.tokens, methods)
+    settings = run.Settings(
+        args.model, args.engine_flags, args.runs, modes, args.tokens, args.direct
+    )
     stderr, columns = Console(stderr=True), (BarColumn(), TimeElapsedColumn())
     label = TextColumn("{task.description}")
     with Progress(*columns, label, console=stderr, transient=True, refresh_per_second=1) as bar:
-        task = bar.add_task("", total=settings.steps, completed=-1)
+        task = bar.add_task("", total=None, completed=-1)
 
-        def advance(step: str) -> None:
-            bar.update(task, advance=1, description=step)
+        def advance(step: str, steps: int) -> None:
+            bar.update(task, advance=1, total=steps, description=step)
             if not stderr.is_terminal:
-                stderr.print(f"[{bar.tasks[0].completed + 1:.0f}/{settings.steps}] {step}")
+                stderr.print(f"[{bar.tasks[0].completed + 1:.0f}/{steps}] {step}")
 
         try:
             result = run.run(settings, advance)
