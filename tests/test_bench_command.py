@@ -1,27 +1,88 @@
 """`fastreload bench` works and tells the truth. No time is judged here."""
 
 import json
+import os
 import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
 
 import pytest
 from fastreload import cli
+from fastreload.bench import machine
+from fastreload.bench.child import ChildError
+from fastreload.bench.methods import Method
+from fastreload.bench.turns import Lineup
 from models import checkpoints
+from packaging.version import Version
 
 
-def test_it_shows_that_only_stock_level_2_loses_the_drafter(engine_env, models, tmp_path):
+def test_it_shows_that_stock_loses_the_drafter_unless_it_is_kept(engine_env, models, tmp_path):
     kwargs, result = checkpoints.llm_kwargs("mtp", models), tmp_path / "result.json"
     command = ["fastreload", "bench", kwargs["model"], "--runs=1", "--tokens", "6"]
     command += ["--speculative-config", json.dumps(kwargs["speculative_config"])]
     command += ["--json", result, "--plot", tmp_path / "plot.png"]
     shown = subprocess.run(command, env=engine_env, check=True, stdout=subprocess.PIPE, text=True)
 
-    rows = {row["method"]: row for row in json.loads(result.read_text())["rows"]}
+    measured = json.loads(result.read_text())
+    rows = {row["method"]: row for row in measured["rows"]}
+    has_direct_mode = Version(measured["vllm"]).release >= (0, 34)
+    assert bool(measured["skipped"]) != has_direct_mode
     assert all(name in shown.stdout and row["wake_seconds"]["warm"] for name, row in rows.items())
-    stock = rows["stock level 2"]
-    assert stock["matching"] < 1 and stock["acceptance"] < stock["acceptance_before"]
-    for name in ("level 1", "fastreload stream", "fastreload replay"):
-        assert (rows[name]["matching"], rows[name]["acceptance"]) == (1, stock["acceptance_before"])
+    before = rows["level 1"]["acceptance_before"]
+    for method in Method:
+        if has_direct_mode or not method.is_direct:
+            row = rows[method.value]
+            if method in (Method.STOCK, Method.DIRECT):
+                assert row["matching"] < 1 and row["acceptance"] < before
+            else:
+                assert (row["matching"], row["acceptance"]) == (1, before)
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_refused_direct_mode_costs_only_its_row_unless_it_was_asked_for():
+    engines = {}
+
+    def start(method):
+        engine = engines[method] = mock.MagicMock()
+        engine.facts().has_drafter = False
+        engine.wake.side_effect = ChildError("Refused.") if method.is_direct else None
+        return engine
+
+    lineup = Lineup(tokens=0, needs_direct=False)
+    lineup.fill(start)
+    names = ["level 1", "stock level 2", "fastreload stream", "fastreload replay"]
+    assert [turn.row.method for turn in lineup.turns] == names
+    assert lineup.skipped == {"stock, direct mode": "Refused."}
+    assert [method for method in engines if engines[method].close.called] == [Method.DIRECT]
+    with pytest.raises(ChildError):
+        Lineup(tokens=0, needs_direct=True).fill(start)
+
+
+def test_a_forked_child_has_the_environment_of_its_own_start(tmp_path):
+    # In a process of its own, since a process has only one fork server.
+    script = """
+import importlib, os, pathlib
+from fastreload.bench.child import Child
+for name in ("FIRST", "SECOND"):
+    os.environ[name] = "1"
+    child = Child(pathlib.Path("log"), importlib.import_module, "os", preload="json")
+    print(child.getenv("FIRST"), child.getenv("SECOND"))
+    child.close()
+    del os.environ[name]
+"""
+    shown = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+    assert shown.splitlines() == ["1 None", "None 1"]
+
+
+def test_memory_is_measured_as_far_as_gvisor_allows(monkeypatch):
+    status = "Name:\tpython\nVmSize:\t900 kB\nVmRSS:\t300 kB\nGroups:\t\n"
+    monkeypatch.setattr(Path, "read_text", lambda _: status)
+    assert machine.memory_bytes(os.getpid(), "RssAnon") == 300 << 10
+    reported = []
+    with machine.extra_memory([os.getpid()], reported.append):
+        pass
+    assert not reported
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ class Method(str, Enum):
     LEVEL_1 = "level 1"
     STOCK = "stock level 2"
     DIRECT = "stock, direct mode"
-    #: The best that stock can do with a drafter: it stays in host memory while the engine sleeps.
-    DRAFT_KEPT = "stock direct, draft kept"
+    #: The best that stock can do with a drafter: direct mode, and the drafter in host memory.
+    DRAFT_KEPT = "stock, draft kept"
     STREAM = "fastreload stream"
     REPLAY = "fastreload replay"
 
@@ -36,6 +36,7 @@ class Row:
     image_bytes: int | None = None
     #: The lowest share of bytes that were as before the first sleep.
     matching: float | None = None
+    #: The first row's engine gives it for every row, before any sleep.
     acceptance_before: float | None = None
     acceptance: float | None = None
     tokens_per_second: float | None = None

@@ -67,6 +67,9 @@ def tables(result: Result, console: Console) -> None:
             costs.add_row(row["method"], *cells)
     console.print(f"{result['model']}: {_heading(result)}", markup=False, highlight=False)
     console.print(f"Median (range) of {result['runs']} runs\n", wakes, "", costs, highlight=False)
+    if any(row["method"] == Method.DRAFT_KEPT for row in rows):
+        flag = "--sleep-preserve-parameter-names 'draft.*'"
+        console.print(f"\n{Method.DRAFT_KEPT.value!r} is direct mode with {flag}.", highlight=False)
     for method, cause in result.get("skipped", {}).items():
         console.print(f"\nNo row for {method!r}. {cause}", markup=False, highlight=False)
 

@@ -14,17 +14,25 @@ def recorded() -> Iterator[list[torch.UntypedStorage]]:
 
     The garbage collector is asked, so it does not matter what holds the tensor.
     """
-    gc.unfreeze()
     earlier = WeakSet(_device_storages())
     made: list[torch.UntypedStorage] = []
-    # Collections, here and in vLLM, then skip the million objects that imports have made.
-    gc.freeze()
-    try:
+    with _earlier_objects_hidden():
         yield made
         gc.collect()
+        made += (storage for storage in _device_storages() if storage not in earlier)
+
+
+@contextmanager
+def _earlier_objects_hidden() -> Iterator[None]:
+    """The collector skips the million objects that imports have made, unless it already does."""
+    if gc.get_freeze_count() > len(gc.get_objects()):
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
     finally:
         gc.unfreeze()
-    made += (storage for storage in _device_storages() if storage not in earlier)
 
 
 def _device_storages() -> list[torch.UntypedStorage]:

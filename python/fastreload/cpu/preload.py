@@ -15,6 +15,7 @@ _MODULES = (
     "vllm.entrypoints.llm",
     "vllm.v1.engine.core",
     "vllm.v1.worker.gpu.model_runner",
+    "vllm.tool_parsers",
 )
 
 _nowhere = os.open(os.devnull, os.O_WRONLY)
