@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 from fastreload.errors import CheckpointError, Error, WakeError
 
 if TYPE_CHECKING:
-    from fastreload.engine.client import wake, wake_async
-    from fastreload.engine.extension import WorkerExtension
-    from fastreload.engine.sender import update, update_async
+    from fastreload.client.steps import wake, wake_async
+    from fastreload.client.update import update, update_async
     from fastreload.reader import Checkpoint
+    from fastreload.worker.extension import WorkerExtension
 
 __all__ = [
     "Checkpoint",
@@ -27,11 +27,11 @@ __all__ = [
 # Imported on first use: vLLM imports this package in every process, before it is ready itself.
 _HOMES = {
     "Checkpoint": "reader",
-    "WorkerExtension": "engine.extension",
-    "update": "engine.sender",
-    "update_async": "engine.sender",
-    "wake": "engine.client",
-    "wake_async": "engine.client",
+    "WorkerExtension": "worker.extension",
+    "update": "client.update",
+    "update_async": "client.update",
+    "wake": "client.steps",
+    "wake_async": "client.steps",
 }
 
 

@@ -1,6 +1,6 @@
 """The exceptions that users catch."""
 
-from typing import Any
+from fastreload.reports import Report
 
 
 class Error(Exception):
@@ -14,7 +14,7 @@ class CheckpointError(Error):
 class WakeError(Error):
     """The engine's weights could not be restored, saved or updated."""
 
-    def __init__(self, message: str, report: dict[str, Any] | None = None) -> None:
+    def __init__(self, message: str, report: Report | None = None) -> None:
         super().__init__(message)
         #: The workers' report, if they gave one.
         self.report = report

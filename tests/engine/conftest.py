@@ -25,7 +25,7 @@ def engine(request, running, models, tmp_path_factory, engine_env):
         while running:
             running.popitem()[1].close()
         _UNSTARTABLE.add(name)
-        with mock.patch.dict(os.environ, engine_env, clear=True):
+        with mock.patch.dict(os.environ, engine_env | {"HARSH": SETUPS[name].harsh}, clear=True):
             running[name] = Engine(SETUPS[name], tmp_path_factory.mktemp(name), models)
         _UNSTARTABLE.remove(name)
     # Taken out meanwhile, so that an engine which cannot be mended fails no later test.

@@ -9,6 +9,8 @@ from engine.host import Host
 from fastreload.bench.child import Child
 from models import checkpoints
 
+PRELOAD = "fastreload.cpu.preload"
+
 
 class Engine:
     def __init__(self, setup, folder, models):
@@ -27,7 +29,7 @@ class Engine:
         self.log = folder / "engine.log"
         self.is_mendable = setup.flags != "stock"
         host = AsyncHost if "data_parallel_size" in kwargs else Host
-        self._child = Child(self.log, host, kwargs, setup.apart)
+        self._child = Child(self.log, host, kwargs, setup.apart, preload=PRELOAD)
         try:
             self.ranks = len(self.rpc("usage"))
             self.decoded = setup.decodes and self.decode()
@@ -60,7 +62,7 @@ class Engine:
 
     def tensors(self):
         """Each tensor's SHA-256, address and size, by `rank:role:name`."""
-        ranks = enumerate(self.rpc("probe_tensors"))
+        ranks = enumerate(self.rpc("probe_everything"))
         return {f"{rank}:{name}": tuple(t) for rank, found in ranks for name, t in found.items()}
 
     def changed(self, since=None):
@@ -96,6 +98,8 @@ class Engine:
     def mend(self):
         self.install(self.clean)
         self.rpc("discard_as", "ones")
+        self.rpc("forget_failures")
+        self.rpc("discard_whole_pool", False)
         if self.status()["asleep"]:
             self.wake_up(["weights"])
         else:

@@ -54,6 +54,11 @@ class Host:
         [output] = self.llm.generate(prompt, SamplingParams(max_tokens=1), use_tqdm=False)
         return output.num_cached_tokens
 
+    def add_lora(self, adapter):
+        from vllm.lora.request import LoRARequest
+
+        return self.llm.llm_engine.add_lora(LoRARequest("another", 2, adapter))
+
     def is_sleeping(self):
         return self.llm.llm_engine.is_sleeping()
 

@@ -10,6 +10,14 @@ SMALL = {"staging_bytes": STAGING_BYTES}
 TRANSFER = {"weight_transfer_config": {"backend": "files"}}
 EXPERTS = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
 FIRST_REPORT = {"tensor_parallel_size": 2, "kv_cache_dtype": "fp8", "block_size": 16}
+RERANKER = {
+    "runner": "pooling",
+    "hf_overrides": {
+        "architectures": ["Qwen3ForSequenceClassification"],
+        "classifier_from_token": ["7", "9"],
+        "is_original_qwen3_reranker": True,
+    },
+}
 
 
 @dataclass
@@ -23,34 +31,33 @@ class Setup:
     apart: bool = False
     #: Whether the CPU platform has the kernels to run it.
     decodes: bool = True
+    #: The switches of `harsh.py`.
+    harsh: str = ""
 
 
 SETUPS = {
     "stock": Setup("mtp", "stock"),
-    "ext-dense": Setup("dense", "extension"),
-    "ext-moe": Setup("moe", "extension"),
     "ext-mtp": Setup("mtp", "extension"),
     "ext-eagle": Setup("eagle", "extension"),
-    "ext-eagle3": Setup("eagle3", "extension"),
-    "ext-draft": Setup("draft", "extension"),
     "ext-tp2": Setup("mtp-fp8", "extension", FIRST_REPORT, apart=True),
     "fmt-mtp-fp8": Setup("mtp-fp8", "format"),
     "fmt-eagle3": Setup("eagle3", "both", TRANSFER),
     "fmt-moe": Setup("moe", "format", {"block_size": 16}, SMALL),
     "fmt-tp2": Setup("mtp-fp8", "format", FIRST_REPORT, SMALL, apart=True),
     "fmt-repacked": Setup("dense", "format", {"quantization": "repacking"}, SMALL, apart=True),
-    "fmt-cast": Setup("mtp", "format", {"dtype": "float32"}),
     "draft-only": Setup("mtp", "format", TRANSFER, {"restore": "draft"}),
     "whole-image": Setup("draft", "format", options={"whole_image": True}),
+    "harsh": Setup("tied", "format", harsh="emptied,foreign,host,extensible"),
+    "reranker": Setup("dense", "format", RERANKER, SMALL, decodes=False),
     "pipeline": Setup("mtp", "format", {"pipeline_parallel_size": 2}),
-    "experts": Setup("moe", "format", EXPERTS),
+    "experts": Setup("moe", "format", EXPERTS, harsh="interleave"),
     "ray": Setup("moe", "format", EXPERTS | {"distributed_executor_backend": "ray"}),
     "dp-dense": Setup("dense", "format", {"data_parallel_size": 2}),
     "dp-moe": Setup("moe", "format", {"data_parallel_size": 2, "enable_expert_parallel": True}),
     "lora": Setup("dense", "format", {"enable_lora": True}),
     "mla": Setup("mla", "format", decodes=False),
     "hybrid": Setup("hybrid", "format", decodes=False),
-    "multimodal": Setup("multimodal", "format"),
+    "multimodal": Setup("multimodal", "format", {"dtype": "float32"}),
 }
 DATA_PARALLEL = ["dp-dense", "dp-moe"]
 MANY_RANKS = ["pipeline", "experts", "ray", *DATA_PARALLEL]

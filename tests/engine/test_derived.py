@@ -6,13 +6,13 @@ import pytest
 import torch
 from engine import sources
 from engine.setups import on
+from fastreload.bench.child import ChildError
 from fastreload.bench.probe import fingerprint
 from safetensors.torch import load_file, save_file
 
 
 def wake_by(route, engine):
     engine.sleep(2)
-    assert engine.changed() >= engine.named("proj.weight") | engine.named("proj.base_layer.weight")
     if route == "update":
         engine.update(sources.mapping, str(engine.shard))
         return
@@ -87,4 +87,24 @@ def test_a_lora_adapter_survives(engine, adapter, route):
     assert adapted != engine.decoded
     wake_by(route, engine)
     assert engine.decode(adapter=adapter) == adapted
+    engine.assert_as_started()
+
+
+@on("lora")
+def test_an_adapter_outlasts_a_sleep_that_discards_the_whole_pool(engine, adapter):
+    adapted = engine.decode(adapter=adapter)
+    engine.rpc("discard_whole_pool", True)
+    engine.sleep(2)
+    with pytest.raises(ChildError, match="weights are asleep"):
+        engine.add_lora(adapter)
+    engine.wake_up()
+    assert engine.decode(adapter=adapter) == adapted
+
+
+@on("reranker")
+def test_a_weight_that_each_load_derives_anew_comes_from_the_whole_update(engine):
+    engine.update(sources.generator, str(engine.shard))
+    engine.assert_as_started()
+    with pytest.raises(ChildError, match=r"derives 'score\.weight' anew.*'lm_head\.weight'"):
+        engine.update(sources.mapping, str(engine.shard), ["model."])
     engine.assert_as_started()

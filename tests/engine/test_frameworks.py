@@ -56,3 +56,11 @@ def test_a_trainers_own_load_weights_calls_work_after_a_bare_wake(engine):
     engine.wake_up()
     engine.rpc("load_as_trainer", str(engine.shard))
     engine.assert_as_started()
+
+
+@on("fmt-moe")
+def test_a_framework_can_use_the_configured_loader_many_times(engine):
+    engine.rpc("load_by_configured_loader", str(engine.other / "target"))
+    assert engine.changed() >= engine.named("proj.weight")
+    engine.rpc("load_by_configured_loader", str(engine.shard.parent))
+    engine.assert_as_started()

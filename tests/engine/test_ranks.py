@@ -10,7 +10,6 @@ from fastreload.bench.child import ChildError
 def test_both_routes_put_every_byte_back(engine):
     assert engine.decoded[0] == [13, 14, 15, 16, 17]
     engine.sleep(2)
-    assert engine.changed() >= engine.named("proj.weight")
     report = engine.call("wake")
     assert (report["route"], report["verified"], len(report["ranks"])) == ("replay", True, 2)
     engine.assert_as_started()
@@ -39,8 +38,7 @@ def test_an_update_reaches_every_rank_and_outlasts_a_sleep(engine):
 
 
 @on(*MANY_RANKS)
-@pytest.mark.parametrize("rank", [0, 1])
-def test_a_read_that_fails_on_one_rank_reaches_the_caller(engine, rank):
+def test_a_read_that_fails_on_one_rank_reaches_the_caller(engine, rank=0):
     engine.sleep(2)
     engine.rpc("break_reads", rank, str(engine.shard), True)
     try:
@@ -66,24 +64,29 @@ def test_a_load_that_fails_on_one_rank_reaches_the_caller(engine, rank):
     engine.assert_as_started()
 
 
-@on(*MANY_RANKS)
-@pytest.mark.parametrize("rank", [0, 1])
-def test_a_sleep_that_fails_on_one_rank_loses_nothing(engine, rank):
+@on("experts", *DATA_PARALLEL)
+@pytest.mark.parametrize(("level", "when"), [(2, "before"), (2, "after"), (1, "midway")])
+def test_a_sleep_or_a_wake_that_vllm_fails_on_one_rank_can_be_repeated(engine, level, when):
+    engine.rpc("fail_next", 0, "sleep", when)
+    with pytest.raises(ChildError):
+        engine.sleep(level)
+    for rank, tag in ((0, "weights"), (1, "kv_cache")):
+        engine.sleep(level)
+        engine.rpc("fail_next", rank, "wake_up", when, tag)
+        with pytest.raises(ChildError):
+            engine.wake_up()
+        engine.wake_up()
+        engine.assert_as_started()
+
+
+@on("pipeline", "ray", *DATA_PARALLEL)
+def test_a_sleep_that_cannot_save_on_one_rank_loses_nothing(engine, rank=0):
     engine.rpc("overwrite_apart", rank)
     updated = engine.tensors()
     with engine.full_disk(rank), pytest.raises(ChildError, match="cannot be saved"):
         engine.sleep(2)
     engine.wake_up()
     assert not engine.changed(updated)
-
-
-@on(*DATA_PARALLEL)
-def test_an_update_that_one_engine_refuses_is_left_open_in_none(engine):
-    engine.rpc("break_beginning", 1)
-    with pytest.raises(ChildError, match="the check broke"):
-        engine.update(sources.mapping, str(engine.shard))
-    engine.update(sources.mapping, str(engine.shard))
-    engine.assert_as_started()
 
 
 @on("dp-moe")

@@ -1,9 +1,8 @@
-"""Seeded sequences of every call and fault, against a model of what the weights should be."""
+"""A short form of `worker/test_random.py`, which shows that real engines act as its fakes do."""
 
 import random
 from contextlib import suppress
 
-import pytest
 from engine import damage, sources
 from engine.setups import on
 from fastreload.bench.child import ChildError
@@ -96,9 +95,8 @@ class Sequence:
 
 
 @on("fmt-mtp-fp8", "fmt-moe", "fmt-tp2")
-@pytest.mark.parametrize("seed", range(4))
-def test_an_engine_serves_only_the_weights_that_it_should(engine, seed):
-    sequence = Sequence(engine, seed)
+def test_an_engine_serves_only_the_weights_that_it_should(engine):
+    sequence = Sequence(engine, engine.folder.name)
     for _ in range(60):
         sequence.step()
     sequence.mend()

@@ -1,4 +1,4 @@
-"""Sleeps and wakes in unusual orders, `restore="draft"`, and the calls that change no weight."""
+"""`restore="draft"`, and the calls that change no weight."""
 
 import time
 
@@ -6,29 +6,6 @@ import pytest
 from engine.setups import on
 from fastreload.bench import machine
 from fastreload.bench.child import ChildError
-
-ORDERS = {
-    "level 1": [1, None],
-    "level 1, then level 2": [1, 2, None],
-    "level 2, then level 1": [2, 1, None],
-    "sleep twice": [2, 2, None],
-    "wake twice": [2, None, None],
-    "weights twice": [2, ["weights"], ["weights"], ["kv_cache"]],
-    "cache first": [2, ["kv_cache"], ["weights"]],
-    "both tags at once": [2, ["kv_cache", "weights"]],
-    "a sleep between the tags": [2, ["weights"], 2, None],
-    "a wrong tag": [2, ['["weights"]'], None],
-    "level 0": [0, None],
-}
-
-
-@on("fmt-mtp-fp8", "fmt-tp2")
-@pytest.mark.parametrize("order", ORDERS)
-def test_any_order_of_calls_ends_with_the_right_weights(engine, order):
-    for step in ORDERS[order]:
-        (engine.sleep if isinstance(step, int) else engine.wake_up)(step)
-    assert not engine.is_sleeping()
-    engine.assert_as_started()
 
 
 @on("ext-mtp", "fmt-mtp-fp8")

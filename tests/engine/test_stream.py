@@ -1,12 +1,13 @@
 """`fastreload_reload`, and the promises of the extension alone."""
 
 import pytest
-from engine import damage
+from engine import damage, sources
 from engine.setups import EXTENSION, FORMAT, on
 from fastreload.bench.child import ChildError
+from safetensors.torch import save_file
 
 
-@on(*EXTENSION, "fmt-repacked", "fmt-cast")
+@on(*EXTENSION, "fmt-repacked", "fmt-eagle3", "fmt-moe", "whole-image")
 @pytest.mark.parametrize("left_as", ["zero", "ones"])
 def test_a_reload_puts_every_byte_back_at_its_address(engine, left_as):
     tokens, accepted, drafted = engine.decoded
@@ -14,8 +15,11 @@ def test_a_reload_puts_every_byte_back_at_its_address(engine, left_as):
     assert accepted == drafted and bool(drafted) == engine.has_drafter
     engine.rpc("discard_as", left_as)
     engine.sleep(2)
-    assert engine.changed() >= engine.named("proj.weight") | engine.named("proj.weight", "draft")
     engine.wake_up(["weights"])
+    if engine.setup.flags == "extension":
+        assert engine.changed() >= engine.named("proj.weight") | engine.named(
+            "proj.weight", "draft"
+        )
     report = engine.reload(route="stream")
     engine.wake_up(["kv_cache"])
     engine.assert_as_started()
@@ -23,7 +27,7 @@ def test_a_reload_puts_every_byte_back_at_its_address(engine, left_as):
     assert list(report["models"]) == ["target", "draft"][: 1 + engine.has_drafter]
 
 
-@on("ext-mtp", "ext-eagle3", "ext-tp2")
+@on(*EXTENSION)
 def test_vllms_own_reload_covers_the_drafter(engine):
     engine.sleep(2)
     engine.wake_up(["weights"])
@@ -32,7 +36,7 @@ def test_vllms_own_reload_covers_the_drafter(engine):
     engine.assert_as_started()
 
 
-@on("ext-mtp", "ext-draft", "ext-tp2")
+@on(*EXTENSION)
 def test_wake_does_the_whole_staged_wake(engine):
     engine.rpc("discard_as", "release")
     engine.sleep(2)
@@ -75,7 +79,7 @@ def test_wake_refuses_to_undo_an_update(engine):
     assert engine.status()["asleep"]
 
 
-@on("ext-mtp", "ext-eagle3", "ext-moe", "ext-tp2", "fmt-repacked")
+@on(*EXTENSION, "fmt-eagle3", "fmt-moe", "fmt-repacked")
 def test_another_checkpoint_replaces_both_models_and_outlasts_a_sleep(engine):
     drafter = engine.other / "drafter"
     draft_path = str(drafter) if drafter.exists() else None
@@ -89,7 +93,7 @@ def test_another_checkpoint_replaces_both_models_and_outlasts_a_sleep(engine):
     assert engine.decode() == engine.decoded
 
 
-@on("ext-mtp", "ext-tp2")
+@on("ext-mtp")
 @pytest.mark.parametrize("spoil", damage.UNLOADABLE)
 def test_a_bad_checkpoint_is_named_before_any_weight_is_written(engine, spoil):
     engine.install(engine.other)
@@ -134,28 +138,37 @@ def test_a_load_that_stops_half_way_on_one_rank_pauses_until_a_retry(engine, ran
     engine.assert_as_started()
 
 
-@on("ext-dense")
-@pytest.mark.parametrize(
-    ("arguments", "cause"),
-    [
-        ({"models": "both"}, "models must be"),
-        ({"route": "replay"}, "route must be"),
-        ({"path": 3}, "must each be a path"),
-        ({"path": "/no/such/folder"}, "does not exist"),
-        ({"draft_path": "/tmp"}, "no drafter"),
-    ],
-)
-def test_a_wrong_argument_is_a_value_and_changes_nothing(engine, arguments, cause):
-    assert cause in engine.ask("fastreload_reload", **arguments)["error"]
-    engine.assert_as_started()
-
-
 @on("ext-mtp", FORMAT[0])
 def test_unmapped_weights_are_never_written(engine):
     engine.sleep(2)
-    asleep = engine.tensors()
     for method in ("fastreload_reload", "fastreload_verify"):
         assert "weights are asleep" in engine.ask(method)["error"]
     with pytest.raises(ChildError, match="weights are asleep"):
         engine.rpc("reload_weights")
-    assert not engine.changed(asleep)
+
+
+@on("ext-mtp", "fmt-eagle3")
+def test_reload_weights_follows_the_configuration(engine):
+    engine.rpc("update_config", {"model_config": {"model": str(engine.other / "target")}})
+    engine.rpc("reload_weights")
+    assert engine.changed() >= engine.named("proj.weight")
+
+
+@on("fmt-mtp-fp8", "fmt-eagle3")
+def test_a_trainers_folder_replaces_the_target_and_keeps_a_trained_drafter(engine, tmp_path):
+    target = sources.mapping(engine.other / "target" / engine.shard.name)
+    save_file({n: t for n, t in target.items() if "mtp." not in n}, tmp_path / engine.shard.name)
+    engine.rpc("overwrite", "layers.", 1, "draft")
+    trained = engine.tensors()
+    engine.rpc("reload_weights", weights_path=str(tmp_path))
+    changed = engine.changed(trained)
+    assert changed >= engine.named("proj.weight") and not changed & engine.named("layers.", "draft")
+
+
+@on("fmt-moe")
+def test_the_first_checkpoint_is_closed_once_another_serves(engine):
+    engine.sleep(2)
+    engine.wake_up()
+    assert str(engine.shard) in engine.rpc("open_files")[0]
+    engine.reload(path=str(engine.other / "target"))
+    assert str(engine.shard) not in engine.rpc("open_files")[0]

@@ -1,13 +1,16 @@
 """Set-ups and releases that are refused at start-up."""
 
+import ast
 import os
 import subprocess
 import sys
 from operator import attrgetter
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+from engine.handle import PRELOAD
 from engine.host import Host, Lacking
 from fastreload import WakeError
 from fastreload.bench.child import Child, ChildError
@@ -30,7 +33,7 @@ def test_an_engine_that_could_wake_wrongly_does_not_start(
         mock.patch.dict(os.environ, engine_env, clear=True),
         pytest.raises(ChildError, match=cause),
     ):
-        Child(tmp_path / "log", host, kwargs, False).close()
+        Child(tmp_path / "log", host, kwargs, False, preload=PRELOAD).close()
 
 
 @pytest.mark.parametrize(
@@ -70,3 +73,20 @@ with pytest.raises(fastreload.WakeError, match="cannot work with vLLM"):
     fastreload.WorkerExtension
 """
     subprocess.run([sys.executable, "-c", program], env=engine_env, check=True)
+
+
+def test_the_start_up_check_covers_every_attribute_that_the_code_uses():
+    used = set()
+    for path in Path(support.__file__).parent.glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Attribute):
+                owner = getattr(node.value, "id", None) or getattr(node.value, "attr", "")
+                used.add(({"model_runner": "runner"}.get(owner, owner.lstrip("_")), node.attr))
+    checked = {
+        (owner, name)
+        for needs in support.NEEDS.values()
+        for owner, names in needs.items()
+        for name in names.split()
+    }
+    used = {(owner, name) for owner, name in used if owner in support.OWNERS}
+    assert len(used) > 50 and used - checked == {("worker", "_fastreload")}

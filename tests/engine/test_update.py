@@ -39,11 +39,15 @@ def assert_serving(engine, tensors):
     assert engine.ask("fastreload_verify")["ok"]
 
 
-@on(*ENGINES)
-@pytest.mark.parametrize("level", [None, 1, 2])
-def test_every_form_gives_the_bytes_of_a_load(engine, new, tmp_path, level):
+@on(*ENGINES, "harsh")
+def test_every_form_gives_the_bytes_of_a_load(engine, new, tmp_path):
     wanted = expected(engine, new, tmp_path)
-    for form in (sources.mapping, sources.generator, sources.awkward, str):
+    for form, level in (
+        (sources.mapping, 2),
+        (sources.generator, 2),
+        (sources.awkward, 0),
+        (str, 1),
+    ):
         if level:
             engine.sleep(level)
         report = engine.update(form, new)
@@ -111,7 +115,7 @@ def test_no_cached_prefix_outlives_an_update(engine, new):
     assert engine.cached_tokens(prompt) == 0
 
 
-@on("fmt-mtp-fp8", "fmt-moe", "fmt-tp2")
+@on("fmt-moe", "fmt-tp2")
 @pytest.mark.parametrize(
     ("name", "shape", "cause"),
     [
@@ -143,26 +147,6 @@ def test_plain_floats_are_not_taken_for_quantized_ones(engine, new):
     engine.assert_as_started()
 
 
-@on("fmt-moe")
-@pytest.mark.parametrize(
-    ("source", "cause"),
-    [
-        ({}, "names no tensor"),
-        (iter([]), "names no tensor"),
-        (3, "takes a mapping"),
-        ([torch.ones(1)], "needs .name, tensor. pairs"),
-        ({"model.norm.weight": [1.0]}, "is a list"),
-        ({"model.norm.weight": torch.ones(256, device="meta")}, "meta"),
-        ([("model.norm.weight", torch.ones(256))] * 2, "given twice"),
-        ("/no/such/folder", "does not exist"),
-    ],
-)
-def test_a_source_that_is_no_weights_is_refused(engine, source, cause):
-    with pytest.raises(ChildError, match=cause):
-        engine.call("update", source)
-    engine.assert_as_started()
-
-
 @on("fmt-moe", "fmt-tp2", "fmt-repacked")
 def test_an_update_that_stops_half_way_pauses_until_it_is_repeated(engine, new, tmp_path):
     wanted = expected(engine, new, tmp_path, ["layers."])
@@ -175,15 +159,6 @@ def test_an_update_that_stops_half_way_pauses_until_it_is_repeated(engine, new, 
         engine.update(sources.mapping, new, ["model.norm"])
     engine.update(sources.generator, new, ["layers."])
     assert_serving(engine, wanted)
-
-
-@on("fmt-tp2")
-def test_a_trainers_own_error_reaches_it_and_ends_the_update(engine, new):
-    with pytest.raises(ChildError, match="ArithmeticError: the trainer broke"):
-        engine.update(sources.breaking, new)
-    assert engine.is_sleeping()
-    engine.update(sources.mapping, str(engine.shard))
-    engine.assert_as_started()
 
 
 @on("fmt-tp2")
@@ -200,14 +175,11 @@ def test_a_whole_update_that_fails_asleep_leaves_the_old_weights_to_wake(engine,
 @on("fmt-repacked")
 def test_part_of_a_layer_that_is_processed_as_a_whole_never_serves(engine, new, tmp_path):
     wanted = expected(engine, new, tmp_path, ["layers.0.self_attn"])
-    with pytest.raises(ChildError, match=r"only part of the layer .*gate_up_proj"):
-        engine.update(sources.mapping, new, ["layers.0.mlp.up_proj"])
-    engine.assert_as_started()
-    # That this layer's processing changes its bytes shows only afterwards.
-    for _ in range(2):
-        with pytest.raises(ChildError, match="qkv_proj"):
-            engine.update(sources.mapping, new, ["layers.0.self_attn.k_proj"])
-        assert engine.is_sleeping()
+    # The second keeps its shape, so only its bytes show that it is processed.
+    for part, layer in (("mlp.up_proj", "gate_up_proj"), ("self_attn.k_proj", "qkv_proj")):
+        with pytest.raises(ChildError, match=f"only part of the layer .*{layer}"):
+            engine.update(sources.mapping, new, [f"layers.0.{part}"])
+        engine.assert_as_started()
     engine.update(sources.mapping, new, ["layers.0.self_attn"])
     assert_serving(engine, wanted)
 

@@ -15,4 +15,4 @@ def test_a_rank_killed_in_a_wake_fails_the_call_and_leaves_the_updates_on_disk(e
     with pytest.raises(ChildError):
         engine.wake_up()
     images = [image for image in cache.listing(engine.cache) if image.holds_updates]
-    assert sorted(image.labels["rank"] for image in images) == ["0", "1"]
+    assert sorted(image.labels[-1].rank for image in images) == [0, 1]

@@ -1,5 +1,6 @@
 """What the tests do inside a worker: look at it, write to it as a trainer would, and hurt it."""
 
+import copy
 import gc
 import os
 import resource
@@ -9,17 +10,29 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
-from fastreload import WakeError, WorkerExtension
+from engine.harsh import Harsh
+from fastreload import WorkerExtension
 from fastreload.bench.machine import memory_bytes
 from fastreload.bench.probe import Probe, fingerprint
 from safetensors.torch import load_file
 
 
-class Tools(Probe):
-    def _is(self, rank):
-        """Ranks count through all data-parallel engines."""
-        config = self.parallel_config
-        return rank == config.data_parallel_index * config.world_size + self.rank
+class Tools(Probe, Harsh):
+    def probe_everything(self):
+        hidden = {name: (digest, 0, 0) for name, digest in self.probe_unregistered().items()}
+        return self.probe_tensors() | hidden
+
+    def load_by_configured_loader(self, folder):
+        """As a framework does, with no configuration of vLLM's set."""
+        from vllm.model_executor.model_loader import get_model_loader
+
+        config, model = copy.copy(self.model_config), self.get_model()
+        config.model = folder
+        model.load_weights(get_model_loader(self.load_config).get_all_weights(config, model))
+
+    def open_files(self):
+        links = [link for link in Path("/proc/self/fd").iterdir() if link.exists()]
+        return [str(link.readlink()) for link in links if link.is_symlink()]
 
     def probe_attributes(self):
         """The hash of each tensor that is a plain attribute."""
@@ -67,12 +80,12 @@ class Tools(Probe):
             del model.load_weights
             return stock(some_of(pairs))
 
-        if self._is(rank):
+        if self._has_rank(rank):
             model.load_weights = load_weights
 
     def fill_disk(self, rank, is_full):
         """A limit on file size fails a write as a full disk does."""
-        if self._is(rank):
+        if self._has_rank(rank):
             signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
             unlimited = resource.RLIM_INFINITY
             resource.setrlimit(
@@ -81,26 +94,15 @@ class Tools(Probe):
 
     def break_reads(self, rank, file, is_broken):
         """Every descriptor of the file becomes one that cannot be read."""
-        for link in list(Path("/proc/self/fd").iterdir()) if self._is(rank) else ():
+        for link in list(Path("/proc/self/fd").iterdir()) if self._has_rank(rank) else ():
             with suppress(FileNotFoundError):
                 if link.readlink() == Path(file):
                     other = os.open(file, os.O_WRONLY if is_broken else os.O_RDONLY)
                     os.dup2(other, int(link.name), inheritable=False)
                     os.close(other)
 
-    def break_beginning(self, rank):
-        """The next update fails its first check."""
-        weights = self._fastreload
-
-        def look():
-            del weights.look
-            raise WakeError("the check broke")
-
-        if self._is(rank):
-            weights.look = look
-
     def die_in_wake(self, rank):
-        if self._is(rank):
+        if self._has_rank(rank):
             self._fastreload.device.replay = lambda _: os.kill(os.getpid(), signal.SIGKILL)
 
     def usage(self):

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from fastreload.engine.releases import finish_reload, start_reload
 from safetensors.torch import load_file
 from vllm.distributed.weight_transfer import base
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+from vllm.model_executor.model_loader import reload
 
 
 @dataclass
@@ -21,14 +21,14 @@ class FromFiles(base.WeightTransferEngine):
         pass
 
     def start_weight_update(self):
-        start_reload(self.model)
+        reload.initialize_layerwise_reload(self.model)
 
     def receive_weights(self, chunk):
         tensors = load_file(chunk.file).items()
         self.model.load_weights(pair for pair in tensors if chunk.part in pair[0])
 
     def finish_weight_update(self):
-        finish_reload(self.model, self.model_config, self.device)
+        reload.finalize_layerwise_reload(self.model, self.model_config)
 
     def shutdown(self):
         pass

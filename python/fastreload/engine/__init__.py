@@ -1,1 +1,1 @@
-"""Everything that runs inside a vLLM engine or talks to one."""
+"""All use of vLLM's internals."""

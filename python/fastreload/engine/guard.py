@@ -1,84 +1,159 @@
-"""Keeps the scheduler of an engine that opted in paused while its weights are not valid."""
+"""In the engine's core: puts calls in order, and lets only valid weights be scheduled.
 
-from functools import wraps
+`patches.py` says which of vLLM's methods each function wraps. None changes an engine that has
+not opted in, and none imports vLLM, so that tests can give them a fake core.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
-from vllm.utils.import_utils import resolve_obj_by_qualname
-from vllm.v1.core.sched.interface import PauseState
-from vllm.v1.engine.core import DPEngineCoreProc, EngineCore
-
-from fastreload.engine.extension import WorkerExtension
-from fastreload.engine.options import LOAD_FORMAT
 from fastreload.errors import WakeError
+from fastreload.reports import NOT_OPTED_IN
+from fastreload.worker.engine import TAGS
+from fastreload.worker.extension import METHODS, has_opted_in
+
+Stock = Callable[..., Any]
 
 #: Calls that can leave a serving engine with half its weights.
 _WRITERS = (
-    "fastreload_reload",
-    "_fastreload_update",
-    "reload_weights",
-    "start_weight_update",
-    "start_draft_weight_update",
-    "update_weights",
-    "finish_weight_update",
+    *("fastreload_reload", "_fastreload_update", "_fastreload_wake", "reload_weights"),
+    *("start_weight_update", "start_draft_weight_update", "update_weights", "finish_weight_update"),
 )
 _NOT_PAUSED = (
     "Data-parallel engines of an MoE model run each other's tokens, so their weights must not "
     "change while they serve; call sleep(level=0) first and wake_up() afterwards."
 )
+#: Set on a core: whether the pause is ours to end, and the pauses that are still draining.
+_HELD, _DRAINING = "_fastreload_held", "_fastreload_draining"
 
 
-def install() -> None:
-    stock_resume, stock_rpc = EngineCore.resume_scheduler, EngineCore.collective_rpc
+def executor_sleep(stock: Stock, executor: Any, level: int = 1) -> None:
+    if not _is_ours(executor):
+        stock(executor, level)
+        return
+    # The workers know what is asleep. vLLM would skip them if it took the weights to be.
+    executor.sleeping_tags.clear()
+    try:
+        stock(executor, level)
+    finally:
+        _follow_memory(executor)
 
-    @wraps(stock_resume)
-    def resume_scheduler(core: Any) -> None:
-        if why := _refusal(core, in_step=True):
+
+def executor_wake_up(stock: Stock, executor: Any, tags: list[str] | None = None) -> None:
+    if not (executor.is_sleeping and TAGS.issuperset(tags or ()) and _is_ours(executor)):
+        stock(executor, tags)
+        return
+    # So that a call which failed half way reaches the workers when it is repeated.
+    executor.sleeping_tags.update(tags or ())
+    try:
+        stock(executor, tags and sorted(set(tags)))
+    finally:
+        _follow_memory(executor)
+
+
+def pause_scheduler(stock: Stock, core: Any, mode: str = "abort", *args: Any, **kwargs: Any) -> Any:
+    executor = core.model_executor
+    if not _is_ours(executor):
+        return stock(core, mode, *args, **kwargs)
+    is_frozen = mode == "wait" and core.is_scheduler_paused() and core.scheduler.running
+    if is_frozen and (why := _ask(executor, "_fastreload_refusal")):
+        raise WakeError(f'Requests cannot finish now; use mode "abort". {why}')
+    draining = stock(core, mode, *args, **kwargs)
+    vars(core).pop(_HELD, None)
+    if draining is not None:
+        vars(core)[_DRAINING] = [*_draining(core), draining]
+    return draining
+
+
+def resume_scheduler(stock: Stock, core: Any) -> None:
+    executor = core.model_executor
+    if _is_ours(executor):
+        if why := _ask(executor, "_fastreload_resume"):
             raise WakeError(why)
-        stock_resume(core)
+        if executor.is_sleeping and hasattr(core, "ignore_start_dp_wave"):
+            raise WakeError("The KV cache is asleep; call wake_up() first.")
+        if executor.is_sleeping:
+            # A request would write to unmapped memory. Waking the KV cache resumes by itself.
+            return
+    stock(core)
+    vars(core).pop(_HELD, None)
 
-    @wraps(stock_rpc)
-    def collective_rpc(core: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
-        if method in _WRITERS and _must_pause_first(core, method):
-            if method == "fastreload_reload":
-                return stock_rpc(core, "_fastreload_failure", args=(_NOT_PAUSED,))
+
+def after_draining(stock: Stock, core: Any, *args: Any, **kwargs: Any) -> Any:
+    """Make the call once every pause, and the sleep that waits for it, has ended."""
+    if not (draining := _draining(core)):
+        return stock(core, *args, **kwargs)
+    answer: Future[Any] = Future()
+
+    def call(_: object) -> None:
+        if still := _draining(core):
+            still[0].add_done_callback(call)
+            return
+        try:
+            answer.set_result(stock(core, *args, **kwargs))
+        except Exception as error:
+            answer.set_exception(error)
+
+    draining[0].add_done_callback(call)
+    return answer
+
+
+def collective_rpc(stock: Stock, core: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
+    def write(core: Any) -> Any:
+        # One such engine cannot stop alone after a failed load. An update pauses them by itself.
+        is_in_step = not getattr(core, "ignore_start_dp_wave", True)
+        if is_in_step and method == "fastreload_reload":
+            return stock(core, "_fastreload_failure", args=(_NOT_PAUSED,))
+        if is_in_step and not method.startswith("_fastreload"):
             raise WakeError(_NOT_PAUSED)
         try:
-            return stock_rpc(core, method, *args, **kwargs)
+            return stock(core, method, *args, **kwargs)
         finally:
-            if method in _WRITERS:
-                _follow_weights(core)
+            _follow_weights(core)
 
-    EngineCore.resume_scheduler, EngineCore.collective_rpc = resume_scheduler, collective_rpc
+    if method in _WRITERS and _is_ours(core.model_executor):
+        return after_draining(write, core)
+    # A method that the workers lack would leave the replies of all but one rank unread.
+    if isinstance(method, str) and method in METHODS and not _is_ours(core.model_executor):
+        raise WakeError(NOT_OPTED_IN)
+    return stock(core, method, *args, **kwargs)
+
+
+async def every_reply(
+    stock: Stock, client: Any, method: Any, timeout: Any = None, args: Any = (), kwargs: Any = None
+) -> Any:
+    if not (isinstance(method, str) and method in METHODS):
+        return await stock(client, method, timeout, args, kwargs)
+    call = ("collective_rpc", method, timeout, args, kwargs)
+    return [rank for engine in await client.call_utility_all_async(*call) for rank in engine]
+
+
+def _follow_memory(executor: Any) -> None:
+    executor.sleeping_tags = set(_ask(executor, "_fastreload_asleep"))
 
 
 def _follow_weights(core: Any) -> None:
-    """Pauses after a failed load, and carries on by itself after a retry that works."""
-    was_held = vars(core).pop("_fastreload_held", False)
-    if core.model_executor.is_sleeping or (core.is_scheduler_paused() and not was_held):
+    """Pause after a failed load, and carry on after a retry, unless someone else has paused."""
+    is_held, states = _HELD in vars(core), type(core.scheduler.pause_state)
+    if core.is_scheduler_paused() and not is_held:
         return
-    if _refusal(core):
-        core.scheduler.set_pause_state(PauseState.PAUSED_ALL)
-        core._fastreload_held = True
-    elif was_held:
-        core.scheduler.set_pause_state(PauseState.UNPAUSED)
+    if _ask(core.model_executor, "_fastreload_refusal"):
+        core.scheduler.set_pause_state(states.PAUSED_ALL)
+        vars(core)[_HELD] = True
+    elif vars(core).pop(_HELD, False):
+        core.scheduler.set_pause_state(states.UNPAUSED)
 
 
-def _must_pause_first(core: Any, method: str) -> bool:
-    """One such engine cannot stop alone after a failed load. An update pauses them by itself."""
-    is_serving_in_step = isinstance(core, DPEngineCoreProc) and not core.ignore_start_dp_wave
-    return is_serving_in_step and method != "_fastreload_update" and _has_opted_in(core)
+def _draining(core: Any) -> list[Future[Any]]:
+    return [pause for pause in vars(core).get(_DRAINING, ()) if not pause.done()]
 
 
-def _refusal(core: Any, in_step: bool = False) -> str | None:
-    if not _has_opted_in(core):
-        return None
-    why: str | None = core.model_executor.collective_rpc("_fastreload_refusal", args=(in_step,))[0]
-    return why
+def _ask(executor: Any, method: str) -> Any:
+    return executor.collective_rpc(method)[0]
 
 
-def _has_opted_in(core: Any) -> bool:
-    config = core.vllm_config
-    extension = config.parallel_config.worker_extension_cls
-    return config.load_config.load_format == LOAD_FORMAT or (
-        bool(extension) and issubclass(resolve_obj_by_qualname(extension), WorkerExtension)
-    )
+def _is_ours(executor: Any) -> bool:
+    # A worker in this process can change the load format in the configuration that it shares.
+    worker = getattr(executor, "driver_worker", None)
+    return hasattr(worker, "_fastreload") or has_opted_in(executor.vllm_config)

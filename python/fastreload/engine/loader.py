@@ -1,66 +1,145 @@
-"""`--load-format fastreload`: start-up through the Rust core."""
+"""`--load-format fastreload`, and the search for the files that any load format has read."""
 
+import copy
 import time
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from vllm.config import get_current_vllm_config
+from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
 
 from fastreload import device as devices
 from fastreload.checkpoint.catalog import Catalog
+from fastreload.checkpoint.files import INDEX, MISTRAL_INDEX, Location
 from fastreload.checkpoint.split import is_draft_name
-from fastreload.engine import sources
-from fastreload.engine.options import Options
-from fastreload.errors import CheckpointError
+from fastreload.errors import CheckpointError, sentence
+from fastreload.options import LOAD_FORMAT, Options
 from fastreload.restore.stream import Feed, stream
+from fastreload.worker.origin import Origin
 
-#: The very files that each model was loaded from.
-CATALOGS: WeakKeyDictionary[torch.nn.Module, Catalog] = WeakKeyDictionary()
+#: The default loader's formats, and the index that each insists on.
+_INDEXES = {"auto": None, "hf": INDEX, "safetensors": INDEX, "mistral": MISTRAL_INDEX}
+_SAME_FILES_AS_AUTO = (LOAD_FORMAT, "dummy", "fastsafetensors", "instanttensor", "runai_streamer")
+
+#: The very files that each model was first loaded from, until `origin` takes them.
+_CATALOGS: WeakKeyDictionary[torch.nn.Module, Catalog | None] = WeakKeyDictionary()
 
 
 class Loader(DefaultModelLoader):
+    """A framework may also use it on a running model, with no configuration set."""
+
     def __init__(self, load_config: Any) -> None:
-        self._options = Options.parse(load_config.model_loader_extra_config)
-        super().__init__(sources.default_config(load_config))
+        self._options = Options.of(load_config)
+        super().__init__(_for_default_loader(load_config))
 
     def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
         super().load_weights(model, model_config)
         # Some models read their tensors only after the stream has ended.
-        if model in CATALOGS and not CATALOGS[model].core.is_intact():
-            raise CheckpointError(f"{CATALOGS[model]} changed while it was loading; start again.")
+        if (catalog := _CATALOGS.get(model)) and not catalog.core.may_be_intact():
+            raise CheckpointError(f"{catalog} changed while it was loading; start again.")
 
     def get_all_weights(
         self, model_config: Any, model: torch.nn.Module
     ) -> Iterator[tuple[str, torch.Tensor]]:
         self.counter_before_loading_weights = time.perf_counter()
-        config = get_current_vllm_config()
-        catalog = Catalog(sources.locations(model, model_config, self.load_config))
-        CATALOGS.setdefault(model, catalog)
-        where = torch.device(self.load_config.device or config.device_config.device)
-        device = devices.choose(where, self._options.limits(config))
-        # Not "copy": device scratch taken now would land in the pool of the weights.
-        feed = Feed(catalog, self._likely_reads(catalog, model, model_config, config), "slice")
-        with stream([feed], device) as [pairs]:
-            experts = self.local_expert_ids
+        config, experts = get_current_vllm_config_or_none(), self.local_expert_ids
+        catalog = Catalog(_locations(model, model_config, self.load_config))
+        _CATALOGS.setdefault(model, catalog)
+        limits = limits_of(self._options, config)
+        likely = _likely_reads(catalog, model, model_config, config)
+        reads = [n for n in likely if not should_skip_weight(catalog.entries[n].name, experts)]
+        where = self.load_config.device or (config.device_config.device if config else "cpu")
+        # The tensors stay on the host: device scratch taken now would land in the weights' pool.
+        with stream([Feed(catalog, reads)], devices.choose(torch.device(where), limits)) as [pairs]:
             yield from (pair for pair in pairs if not should_skip_weight(pair[0], experts))
 
-    def _likely_reads(
-        self, catalog: Catalog, model: torch.nn.Module, model_config: Any, config: Any
-    ) -> list[int]:
-        layers = getattr(config.model_config.hf_text_config, "num_hidden_layers", None)
-        speculative = config.speculative_config
-        is_draft = speculative is not None and model_config is speculative.draft_model_config
-        # Only an MTP drafter shares a checkpoint.
-        is_whole = is_draft and speculative.method != "mtp"
-        is_unused = getattr(model, "is_unused_checkpoint_weight", lambda _: False)
-        return [
-            number
-            for number, (name, *_) in enumerate(catalog.entries)
-            if (is_whole or is_draft_name(name, layers) == is_draft)
-            and not is_unused(name)
-            and not should_skip_weight(name, self.local_expert_ids)
-        ]
+
+def limits_of(options: Options, vllm_config: Any) -> devices.Limits:
+    if vllm_config is None:
+        return devices.Limits(options.staging_bytes)
+    parallel = vllm_config.parallel_config
+    engines = max(parallel.data_parallel_size_local, 1)
+    return devices.Limits(options.staging_bytes, parallel.local_world_size * engines)
+
+
+def origin(model: torch.nn.Module, config: Any, load_config: Any, since_ns: int) -> Origin:
+    """Call it just after the model has loaded, which it began to do at `since_ns`."""
+    catalog, _CATALOGS[model] = _CATALOGS.get(model), None
+    search = partial(_locations, model, config, load_config)
+    found = Origin((config.model, config.revision), search, load_config.download_dir, catalog)
+    found.is_certain, found.is_real = bool(catalog), load_config.load_format != "dummy"
+    # A dummy start is there to avoid a download.
+    if not catalog and (found.is_real or Path(config.model).is_dir()):
+        # vLLM has loaded the model its own way. A reload reports what is wrong.
+        with suppress(CheckpointError):
+            found.catalog = Catalog(search())
+            found.is_certain = found.is_real and found.catalog.last_changed_ns() < since_ns
+    return found
+
+
+def _likely_reads(catalog: Catalog, model: Any, model_config: Any, config: Any) -> list[int]:
+    target = config.model_config if config else model_config
+    layers = getattr(target.hf_text_config, "num_hidden_layers", None)
+    speculative = config and config.speculative_config
+    is_draft = speculative is not None and model_config is speculative.draft_model_config
+    # Only an MTP drafter shares a checkpoint.
+    is_whole = is_draft and speculative.method != "mtp"
+    is_unused = getattr(model, "is_unused_checkpoint_weight", lambda _: False)
+    return [
+        number
+        for number, (name, *_) in enumerate(catalog.entries)
+        if (is_whole or is_draft_name(name, layers) == is_draft) and not is_unused(name)
+    ]
+
+
+def _for_default_loader(load_config: Any) -> Any:
+    """The default loader rejects other loaders' names and options."""
+    config = copy.copy(load_config)
+    config.model_loader_extra_config = {}
+    if config.load_format not in _INDEXES:
+        config.load_format = "auto"
+    return config
+
+
+def _locations(model: torch.nn.Module, model_config: Any, load_config: Any) -> list[Location]:
+    """This downloads what is not local. Only start-up needs to: a wake uses the same folders."""
+    if load_config.load_format not in (*_INDEXES, *_SAME_FILES_AS_AUTO):
+        raise CheckpointError(
+            f"fastreload cannot read load format {load_config.load_format!r}; use a plain "
+            "safetensors checkpoint."
+        )
+    if model_config.quantization == "torchao":
+        raise CheckpointError("fastreload cannot read torchao checkpoints; use another format.")
+    primary = DefaultModelLoader.Source(
+        model_config.model,
+        model_config.revision,
+        allow_patterns_overrides=getattr(model, "allow_patterns_overrides", None),
+    )
+    loader = DefaultModelLoader(_for_default_loader(load_config))
+    return [_locate(loader, s) for s in (primary, *getattr(model, "secondary_weights", ()))]
+
+
+def _locate(loader: DefaultModelLoader, source: Any) -> Location:
+    patterns, folder = source.allow_patterns_overrides, Path(source.model_or_path)
+    index = _INDEXES[loader.load_config.load_format]
+    if folder.is_dir():
+        # Listed by us, whose errors name the file at fault.
+        folder /= source.subfolder or ""
+    else:
+        try:
+            found = loader._prepare_weights(
+                source.model_or_path, source.subfolder, source.revision, False, patterns
+            )
+        except Exception as error:
+            raise CheckpointError(
+                f"{source.model_or_path!r} cannot be fetched ({sentence(error)}); check the name."
+            ) from error
+        folder, index = Path(found[0]), found[3]
+    ours = tuple(pattern for pattern in patterns or () if pattern.endswith(".safetensors"))
+    return Location(folder.absolute(), index, ours, source.prefix)

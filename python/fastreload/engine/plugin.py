@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from fastreload.engine.options import LOAD_FORMAT
 from fastreload.engine.support import unsupported_release
+from fastreload.options import LOAD_FORMAT
 
 _is_registered = False
 #: Why this vLLM could not be wrapped.
@@ -20,12 +20,10 @@ def register() -> None:
     from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
 
     try:
-        from fastreload.engine import data_parallel, guard, hooks
+        from fastreload.engine import patches
         from fastreload.engine.loader import Loader
 
-        hooks.install()
-        guard.install()
-        data_parallel.install()
+        patches.install()
     except (ImportError, AttributeError) as error:
         _problem = error
         refusing = type("Refusing", (BaseModelLoader,), {"__new__": require})

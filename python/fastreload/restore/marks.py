@@ -4,61 +4,96 @@ Woken memory holds anything at all, so its contents alone cannot tell. Marks are
 and a mark that is still there later was not written over.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Mapping
 
 import torch
 
+from fastreload.restore.padding import Padding
 from fastreload.restore.storages import Storages
 
-#: Each is a NaN as any float of 16 bits or more, which no real weight is.
-_MARKS = {
+#: Signalling NaNs. Arithmetic on one changes its bits and leaves a NaN, which no weight is. So a
+#: delta that is added to memory which nobody restored shows, and does not pass for a weight.
+_NANS = {
+    torch.bfloat16: (torch.int16, 0x7F89),
+    torch.float16: (torch.int16, 0x7C89),
+    torch.float32: (torch.int32, 0x7F89_7F89),
+    torch.float64: (torch.int64, 0x7FF1_7F89_7F89_7F89),
+}
+#: For other dtypes, by width. A mark is as wide as it can be, since real bytes may equal it.
+_PATTERNS = {
     8: (torch.int64, 0x7FF5_7FDA_7FE3_7FC9),
     4: (torch.int32, 0x7FE3_7FC9),
     2: (torch.int16, 0x7FC9),
     1: (torch.uint8, 0x7F),
 }
 #: Marks to a storage, so that one missing part of a fused tensor or one expert shows...
-_MARKS_PER_STORAGE = 256
+_MARKS_PER_STORAGE = 1024
 #: ...and the widest gap between two.
 _MAX_GAP = 64 << 10
 
 
-def _slots(data: torch.Tensor) -> tuple[torch.Tensor, int]:
-    """Evenly spaced words of the storage, and the mark for their width."""
-    # Small storages may be a few scales of four bytes, each loaded on its own.
-    widest = 8 if data.nbytes > 64 else 4
-    width = next(width for width in _MARKS if width <= min(widest, data.nbytes))
-    dtype, mark = _MARKS[width]
-    words = data[: data.nbytes // width * width].view(dtype)
-    # An odd step, so that the marks do not all fall in one column of a matrix.
-    return words[:: min(len(words) // _MARKS_PER_STORAGE, _MAX_GAP // width) | 1], mark
+class _Slots:
+    """Evenly spaced words of one storage."""
+
+    def __init__(self, data: torch.Tensor, dtype: torch.dtype) -> None:
+        # Small storages may be a few scales of four bytes, each loaded on its own.
+        widest = min(8 if data.nbytes > 64 else 4, data.nbytes)
+        pattern = _PATTERNS[next(width for width in _PATTERNS if width <= widest)]
+        self._float = dtype if dtype in _NANS else None
+        self._word, self._mark = _NANS.get(dtype, pattern)
+        self._words = self._within(data)
+        self._chosen: torch.Tensor | slice = slice(None)
+
+    def choose(self, loaded: torch.Tensor) -> None:
+        """Keep only the slots whose bytes are all set in `loaded`."""
+        all_set = 0xFF if self._word is torch.uint8 else -1
+        self._chosen = (self._within(loaded) == all_set).nonzero().flatten()
+
+    def fill(self) -> None:
+        self._words[self._chosen] = self._mark
+
+    def check(self) -> tuple[bool, bool]:
+        """Return whether some slot holds no weight yet, and whether any has changed."""
+        words = self._words[self._chosen]
+        marked = words == self._mark
+        void = words.view(self._float).isnan() if self._float else marked
+        return bool(void.any()), not marked.all()
+
+    def _within(self, data: torch.Tensor) -> torch.Tensor:
+        width = self._word.itemsize
+        words = data[: data.nbytes // width * width].view(self._word)
+        # An odd step, so that the marks do not all fall in one column of a matrix.
+        return words[:: min(len(words) // _MARKS_PER_STORAGE, _MAX_GAP // width) | 1]
 
 
 class Marks:
-    def __init__(self, storages: Storages, numbers: Iterable[int], padded: Collection[int]) -> None:
-        """Marks the storages in `numbers`. Nobody is expected to write all of a `padded` one."""
-        self._slots = {number: _slots(storages.data[number]) for number in numbers}
-        self._under = {n: slots.clone() for n, (slots, _) in self._slots.items() if n in padded}
-        self.renew()
+    def __init__(
+        self,
+        storages: Storages,
+        dtypes: Mapping[int, torch.dtype],
+        padding: Padding,
+        spared: Collection[int],
+        written: Collection[int],
+    ) -> None:
+        """Mark all that a load writes, but in the `spared` and the already `written` storages."""
+        self._slots: dict[int, _Slots] = {}
+        for number in set(range(len(storages.sizes))).difference(spared, padding.untouched):
+            data = storages.data[number]
+            self._slots[number] = slots = _Slots(data, dtypes[number])
+            if number in padding.padded:
+                # Its own bytes are worth nothing, so they can serve as the map of it.
+                loaded = torch.zeros_like(data) if number in written else data.zero_()
+                for region in padding.loaded(number, loaded):
+                    region.fill_(0xFF)
+                slots.choose(loaded)
+        padding.reset(skip={*spared, *written})
+        for number in self._slots.keys() - written:
+            self._slots[number].fill()
 
-    def renew(self, skip: Collection[int] = ()) -> None:
-        for number, (slots, mark) in self._slots.items():
-            if number not in skip:
-                slots.fill_(mark)
-
-    def check(self) -> tuple[list[int], list[int]]:
-        """The storages that are not fully written, and those that are at least partly."""
-        unwritten, touched = [], []
-        for number, (slots, mark) in self._slots.items():
-            left = int((slots == mark).sum())
-            if left == len(slots) or (left and number not in self._under):
-                unwritten.append(number)
-            if left < len(slots):
-                touched.append(number)
-        return unwritten, touched
-
-    def lift(self) -> None:
-        """Puts back what the marks covered in padding."""
-        for number, under in self._under.items():
-            slots, mark = self._slots[number]
-            slots.copy_(torch.where(slots == mark, under, slots))
+    def check(self) -> tuple[frozenset[int], frozenset[int]]:
+        """Return the storages that are not fully written, and those that are at least partly."""
+        found = {number: slots.check() for number, slots in self._slots.items()}
+        return (
+            frozenset(number for number, (is_void, _) in found.items() if is_void),
+            frozenset(number for number, (_, is_touched) in found.items() if is_touched),
+        )

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,6 +17,15 @@ from fastreload.errors import CheckpointError, sentence
 
 Pair = tuple[str, torch.Tensor]
 Load = Callable[[Iterable[Pair]], object]
+
+
+class Traceable(NamedTuple):
+    """A model whose parameters are the meta tensors in `stand_ins` for now."""
+
+    load: Load
+    stand_ins: Mapping[str, torch.Tensor]
+    #: The keys of its real storages. Writes to them are dropped.
+    live: Collection[int]
 
 
 class View(NamedTuple):
@@ -67,11 +77,18 @@ class Misfit(Exception):
 Regions = dict[str, dict[View, int]]
 
 
-def regions(effects: Iterable[Effect], found: Regions | None = None) -> Regions:
-    found = defaultdict(dict) if found is None else found
+def regions(effects: Iterable[Effect]) -> Regions:
+    found: Regions = {}
     for write in (write for effect in effects for write in effect.writes):
-        found[write.parameter][write.target] = write.nbytes
+        found.setdefault(write.parameter, {})[write.target] = write.nbytes
     return found
+
+
+def merged(first: Regions | None, second: Regions | None) -> Regions | None:
+    """Return the regions of both. `None` stands for regions that may be any."""
+    if first is None or second is None:
+        return None
+    return first | {name: first.get(name, {}) | found for name, found in second.items()}
 
 
 def storage_key(tensor: torch.Tensor) -> int:
@@ -100,6 +117,16 @@ def watch(
     except Exception as error:
         raise Misfit(_in_hand(error, watcher), sentence(error)[:300]) from error
     return watcher.effects
+
+
+def unprompted(load: Load, stand_ins: Mapping[str, torch.Tensor], live: Collection[int]) -> Effect:
+    """Return what `load` writes when given nothing, as one that derives a weight each time does."""
+    watcher = _Watcher([], stand_ins, live)
+    watcher.effects, watcher.current = [Effect()], 0
+    # A loader that insists on some tensor says so again when an update lacks it.
+    with suppress(Exception), torch.no_grad(), watcher:
+        load(iter(()))
+    return watcher.effects[0]
 
 
 def _in_hand(error: Exception, watcher: "_Watcher") -> int | None:
@@ -204,7 +231,15 @@ class Trace:
     #: For each parameter, how many of its bytes are written, and from which tensors.
     written: dict[str, int] = field(default_factory=dict)
     sources: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    regions: Regions = field(default_factory=dict)
     hints: list[Hint] = field(default_factory=list)
+    #: For each parameter, one plain copy into it, with the number of the tensor that it is from.
+    samples: dict[str, tuple[int, Write]] = field(default_factory=dict)
+    #: The tensors that are not just copied, those that are never copied, and whether any of
+    #: them only serves the loading of another.
+    computed: set[str] = field(default_factory=set)
+    uncopied: set[str] = field(default_factory=set)
+    combines: bool = False
 
 
 def trace(
@@ -221,12 +256,38 @@ def trace(
             f"{where} does not fit the model ({misfit}); use a checkpoint of the same model."
         ) from misfit
     found = Trace({number for number, effect in enumerate(effects) if effect.is_read})
-    for name, written in regions(effects).items():
+    found.regions = regions(effects)
+    for name, written in found.regions.items():
         found.written[name] = min(sum(written.values()), stand_ins[name].nbytes)
-    for entry, effect in zip(entries, effects, strict=True):
-        for name, target, dtype, nbytes, _, start in effect.writes:
+    for number, (entry, effect) in enumerate(zip(entries, effects, strict=True)):
+        if effect.is_computed:
+            found.computed.add(entry.name)
+            found.combines |= not effect.writes
+            if not any(isinstance(write.source, View) for write in effect.writes):
+                found.uncopied.add(entry.name)
+        for write in effect.writes:
+            name, target, dtype, nbytes, source, start = write
             found.sources[name].add(entry.name)
+            if isinstance(source, View) and nbytes and not effect.is_computed:
+                found.samples[name] = number, write
             if start is not None:
                 at = target.offset * dtype.itemsize
                 found.hints.append(Hint(entry.name, start, name, at, nbytes))
     return found
+
+
+def rearranged(found: Trace, catalog: Catalog, live: Mapping[str, torch.Tensor]) -> set[str]:
+    """Name the parameters in which a few values are not where loading `catalog` put them."""
+    lazy, names = Lazy(_core.Reader(catalog.core, 1, False)), set()
+    for name, (number, write) in found.samples.items():
+        if name in live and live[name].dtype == write.dtype and isinstance(write.source, View):
+            some = tuple(slice(None, None, max(size // 3, 1)) for size in write.target.shape)
+            loaded = write.source.within(lazy.tensor(catalog.entries[number]))[some].to(write.dtype)
+            now = write.target.within(live[name].data)[some].cpu()
+            if not torch.equal(*(_bytes(t) for t in (loaded, now))):
+                names.add(name)
+    return names
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.new_empty(tensor.numel()).copy_(tensor.flatten()).view(torch.uint8)

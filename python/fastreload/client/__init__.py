@@ -1,0 +1,1 @@
+"""Drives an engine from the caller's process."""

@@ -1,0 +1,133 @@
+"""Brings a trainer's tensors to the workers, a bounded amount at a time."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+
+import torch
+
+from fastreload.checkpoint.catalog import Entry
+from fastreload.client.steps import Steps
+from fastreload.device import fingerprint, memory
+from fastreload.errors import WakeError
+from fastreload.restore.shared import Shared
+from fastreload.worker.routing import is_tied
+
+Step = Callable[..., Steps]
+Described = tuple[Entry, torch.Tensor]
+
+#: Large enough to hide the cost of a call. Each page costs a fault when it is first used.
+_BATCH_BYTES = 32 << 20
+_ALIGNMENT = 64
+_DTYPE_NAMES = {dtype: name for name, dtype in memory.DTYPES.items()}
+
+
+def described(pairs: Iterable[tuple[str, torch.Tensor]]) -> Iterator[Described]:
+    seen: set[str] = set()
+    for pair in pairs:
+        if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
+            raise WakeError(f"update needs (name, tensor) pairs, not {type(pair).__name__}.")
+        name, tensor = pair
+        if problem := "is given twice; give it once" if name in seen else _problem(tensor):
+            raise WakeError(f"Tensor {name!r} {problem}.")
+        seen.add(name)
+        dtype, shape = _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape)
+        # safetensors counts both halves of a byte.
+        shape = (*shape[:-1], 2 * shape[-1]) if dtype == "F4" else shape
+        yield Entry(name, dtype, shape, 0, 0, tensor.nbytes), tensor.detach()
+    if not seen:
+        raise WakeError("The update names no tensor; perhaps its generator was already used.")
+
+
+def _problem(tensor: object) -> str | None:
+    if not isinstance(tensor, torch.Tensor):
+        return f"is a {type(tensor).__name__}; give a torch tensor"
+    if hasattr(tensor, "full_tensor"):
+        return "is sharded across ranks; yield its full_tensor() from a generator"
+    if tensor.is_meta or tensor.layout != torch.strided:
+        return "is a meta or sparse tensor; give its dense values"
+    return None if tensor.dtype in _DTYPE_NAMES else f"is {tensor.dtype}; give a model's dtype"
+
+
+class Tied:
+    """Fingerprints of the embedding and of a head that is tied to it, which must be equal."""
+
+    def __init__(self, shape: list[int] | None) -> None:
+        self._shape = shape
+        self.fingerprints: dict[str, int] = {}
+
+    def note_all(self, pairs: list[Described]) -> None:
+        tied = {entry.name: tensor for entry, tensor in pairs if is_tied(entry, self._shape)}
+        is_one = len({(tensor.data_ptr(), tensor.stride()) for tensor in tied.values()}) == 1
+        self.fingerprints |= {name: 0 if is_one else fingerprint(t) for name, t in tied.items()}
+
+    def watch(self, pairs: Iterator[Described]) -> Iterator[Described]:
+        for entry, tensor in pairs:
+            if is_tied(entry, self._shape):
+                self.fingerprints[entry.name] = fingerprint(tensor)
+            yield entry, tensor
+
+
+def hand_over(step: Step, pairs: Iterator[Described], limit: int, is_held: bool) -> Steps:
+    """To a worker in this process. Unless `is_held`, a tensor may change once the next is drawn."""
+    batch: list[Described] = []
+
+    def send() -> Steps:
+        entries, tensors = zip(*batch, strict=True)
+        batch.clear()
+        return step("load", entries=entries, tensors=tensors)
+
+    size = 0
+    for entry, tensor in pairs:
+        size += 0 if is_held else entry.nbytes
+        batch.append((entry, tensor if is_held or size > limit else tensor.clone()))
+        if size > limit:
+            size = 0
+            yield from send()
+    return (yield from send()) if batch else {}
+
+
+def share(step: Step, pairs: Iterator[Described], limit: int) -> Steps:
+    """To workers in other processes."""
+    batch: list[Entry] = []
+
+    def send() -> Steps:
+        entries = [list(entry) for entry in batch]
+        batch.clear()
+        return (yield from step("load", entries=entries)) if entries else {}
+
+    with closing(Shared(limit)) as shared:
+        yield from step("attach", address=shared.address)
+        for entry, tensor in pairs:
+            end = batch[-1].offset + batch[-1].nbytes if batch else 0
+            at = end + -end % _ALIGNMENT
+            if at + entry.nbytes > min(limit, _BATCH_BYTES):
+                at = 0
+                yield from send()
+            if entry.nbytes > limit:
+                yield from _share_large(step, entry, tensor, shared)
+            else:
+                batch.append(_put(shared, entry._replace(offset=at), tensor))
+        return (yield from send())
+
+
+def _share_large(step: Step, entry: Entry, tensor: torch.Tensor, shared: Shared) -> Steps:
+    row = entry.nbytes // len(tensor)
+    ranks = (yield from step("can_split", entry=list(entry)))["ranks"]
+    if row <= shared.nbytes and all(rank["can_split"] for rank in ranks):
+        count = max(min(shared.nbytes, _BATCH_BYTES) // row, 1)
+        for first in range(0, len(tensor), count):
+            rows = tensor[first : first + count]
+            part = entry._replace(shape=(len(rows), *entry.shape[1:]), nbytes=rows.nbytes)
+            part = _put(shared, part, rows)
+            yield from step("load_rows", entry=list(entry), part=list(part), first=first)
+        return {}
+    # Its loader needs all of it at once.
+    with closing(Shared(entry.nbytes)) as large:
+        yield from step("attach", address=large.address)
+        yield from step("load", entries=[list(_put(large, entry, tensor))])
+    return (yield from step("attach", address=shared.address))
+
+
+def _put(shared: Shared, entry: Entry, tensor: torch.Tensor) -> Entry:
+    memory.tensor(shared.memory, entry.offset, entry).copy_(tensor)
+    return entry

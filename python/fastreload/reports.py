@@ -1,0 +1,61 @@
+"""The JSON objects that callers get. `docs/reference.md` says what each key means."""
+
+from typing import TypedDict
+
+NOT_OPTED_IN = (
+    "This engine does not run fastreload; start it with --load-format fastreload "
+    "or --worker-extension-cls fastreload.WorkerExtension."
+)
+
+
+class ModelReport(TypedDict, total=False):
+    tensors: int
+    bytes: int
+    # Only in a status:
+    valid: bool
+    state: str
+    updated: bool
+    image: str | None
+    image_bytes: int
+
+
+class Sums(TypedDict):
+    count: int
+    seconds: float
+    bytes: int
+
+
+class Totals(TypedDict):
+    #: By route, or for sleeps by level.
+    done: dict[str, Sums]
+    failures: int
+
+
+class Report(TypedDict, total=False):
+    ok: bool
+    error: str | None
+    engine: int
+    rank: int
+    models: dict[str, ModelReport]
+    # Of a wake, a reload, an update or a comparison:
+    route: str | None
+    verified: bool
+    seconds: float
+    bytes_read: int
+    mismatched: list[str]
+    # Of a status:
+    asleep: bool
+    level: int | None
+    mapped: bool
+    valid: bool
+    refusal: str | None
+    prefetching: bool
+    last: "Report | None"
+    totals: dict[str, Totals]
+    # Of a report that merges those of all ranks:
+    ranks: list["Report"]
+    # Between the steps of an update, and private:
+    process: str
+    staging_bytes: int
+    tied_shape: list[int] | None
+    can_split: bool

@@ -1,0 +1,1 @@
+"""The routes and the metrics, in the API server's process."""

@@ -1,0 +1,112 @@
+"""All that this package needs of vLLM. `engine/` provides it, and so does the tests' fake."""
+
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import AbstractContextManager
+from enum import Enum
+from typing import Protocol, TypeVar
+
+import torch
+
+from fastreload.restore.trace import Pair, Traceable
+from fastreload.worker.origin import Origin
+
+T = TypeVar("T")
+
+WEIGHTS, KV_CACHE = "weights", "kv_cache"
+TAGS = frozenset({WEIGHTS, KV_CACHE})
+
+
+class Role(Enum):
+    TARGET = "target"
+    DRAFT = "draft"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+class Loading(Protocol):
+    """One load into a model. Open layers, feed them, and then finish or abandon it."""
+
+    def open(self, names: Iterable[str] | None) -> None:
+        """Make the layers that hold these parameters, or else all layers, ready for tensors."""
+
+    def feed(self, pairs: Iterable[Pair]) -> None: ...
+    def finish(self) -> None: ...
+    def abandon(self) -> None: ...
+
+
+class Layers(Protocol):
+    """A model's layers as they are now. A tied parameter goes by its first name."""
+
+    #: The live parameters that take a checkpoint's bytes as they are. The rest are repacked.
+    in_place: dict[str, torch.Tensor]
+    #: The parameters of each layer, those that a checkpoint may lack, and those that it fills.
+    grouped: list[list[str]]
+    optional: set[str]
+    loadable: set[str]
+    #: Whether a kernel keeps some weight outside the parameters, where no digest sees it.
+    hides_weights: bool
+
+    def tracing(self) -> AbstractContextManager[Traceable]: ...
+    def loading(self, in_place: bool) -> Loading: ...
+
+
+class Module(Protocol):
+    """The target or the drafter."""
+
+    role: Role
+    origin: Origin
+
+    def parameters(self) -> dict[str, torch.Tensor]: ...
+
+    def other_tensors(self) -> list[torch.Tensor]:
+        """Return its buffers and attributes, which a load may write and no sleep loses."""
+
+    def spared(self) -> set[str]:
+        """Name the parameters that a level-2 sleep does not discard."""
+
+    def layers(self, borrowed: Collection[int]) -> Layers:
+        """`borrowed` has the addresses of the target's storages, which a drafter never writes."""
+
+
+class Engine(Protocol):
+    """One rank of an engine."""
+
+    #: The data-parallel engine, the rank in it, and the size of each kind of parallelism.
+    number: int
+    rank: int
+    layout: Mapping[str, int]
+    modules: list[Module]
+    #: Whether the drafter's weights lie in the target's checkpoint.
+    is_mtp: bool
+    #: The embedding's shape in a checkpoint, if the head is tied to it.
+    tied_shape: tuple[int, ...] | None
+
+    def gather(self, value: T, across_engines: bool) -> list[T]:
+        """Return every rank's value, in the same order on all."""
+
+    def sleep(self, level: int) -> None: ...
+
+    def sleep_again(self, level: int) -> None:
+        """Free whatever a failed sleep or wake has left mapped."""
+
+    def wake_up(self, tags: list[str]) -> None: ...
+
+    def room(self, is_cache_empty: bool) -> AbstractContextManager[object]:
+        """Make room for a layer's temporaries, or raise."""
+
+    def writing(self) -> AbstractContextManager[object]:
+        """Surround writes to the weights. The device has finished them when the block ends."""
+
+    def check_reload(self) -> None: ...
+
+    def refresh(self) -> None:
+        """Drop what was derived from the old weights."""
+
+    def end_transfer(self) -> None:
+        """End vLLM's weight transfer, if one is open."""
+
+    def checkpoint(self) -> tuple[str, str | None]:
+        """Return the path and revision that the configuration now gives the target."""
+
+    def set_checkpoint(self, path: str) -> None: ...

@@ -1,0 +1,83 @@
+"""The calls that change nothing: status, verify and prefetch."""
+
+import copy
+import time
+from collections.abc import Sequence
+
+from fastreload.errors import WakeError, some
+from fastreload.reports import ModelReport, Report
+from fastreload.worker.controller import Controller
+from fastreload.worker.engine import Role
+from fastreload.worker.ranks import Agreed
+from fastreload.worker.state import Discarded, Valid
+
+_NAMES: dict[type, str] = {Valid: "valid", Discarded: "discarded"}
+
+
+def status(controller: Controller) -> Report:
+    state, recorder = controller.state, controller.recorder
+    names = {model: _NAMES.get(type(state.seen(model)), "failed") for model in controller.models}
+    fields = Report(
+        asleep=bool(state.memory.tags),
+        mapped=state.is_mapped,
+        level=state.memory.level,
+        valid=set(names.values()) == {"valid"},
+        refusal=state.refusal(),
+        prefetching=not all(prefetch.is_done() for prefetch in recorder.prefetches),
+        last=copy.deepcopy(recorder.last),
+        totals=copy.deepcopy(recorder.totals),
+    )
+    report = recorder.report(None, fields)
+    for model, name in names.items():
+        report["models"][str(model.role)] |= ModelReport(
+            valid=name == "valid",
+            state=name,
+            updated=model.is_updated,
+            image=str(model.image.path) if model.image else None,
+            image_bytes=model.image.plan.nbytes if model.image else 0,
+        )
+    return report
+
+
+def verify(controller: Controller) -> Report:
+    mismatched: list[str] = []
+
+    def compare() -> None:
+        controller.state.check_mapped()
+        controller.state.check_idle()
+        for model in controller.models:
+            storages, prefix = model.find_storages(), "draft." * (model.role is Role.DRAFT)
+            live = model.device.digests(storages.data)
+            differing: Sequence[int] = range(len(storages.sizes))
+            if live.shape == model.digests.shape:
+                differing = storages.holding(live != model.digests)
+            mismatched.extend(prefix + name for name in storages.names_in(differing))
+        if mismatched:
+            cautions = "".join(model.caution for model in controller.models)
+            raise WakeError(
+                f"The live bytes of {some(mismatched)} differ from those last recorded; "
+                f"if no trainer wrote them, call fastreload_reload.{cautions}"
+            )
+
+    error, start = None, time.perf_counter()
+    try:
+        controller.ranks.together(compare, call="verify")
+    except Agreed as agreed:
+        error = str(agreed)
+    seconds = round(time.perf_counter() - start, 6)
+    fields = Report(verified=not error, mismatched=mismatched, seconds=seconds)
+    return controller.recorder.report(error, fields)
+
+
+def prefetch(controller: Controller) -> Report:
+    def start() -> None:
+        controller.recorder.prefetches = [
+            (model.saved.plan if model.saved else model.origin.as_loaded().core).prefetch()
+            for model in controller.models
+        ]
+
+    try:
+        controller.ranks.together(start, call="prefetch")
+    except Agreed as error:
+        return controller.recorder.report(str(error))
+    return controller.recorder.report()

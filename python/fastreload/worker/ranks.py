@@ -1,0 +1,59 @@
+"""The ranks' agreement. Every rank must make the same calls here, in the same order."""
+
+import logging
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from fastreload.errors import Error, sentence
+from fastreload.worker.engine import Engine
+
+logger = logging.getLogger("vllm.fastreload")
+
+T = TypeVar("T")
+
+
+class Agreed(Error):
+    """A failure that every rank knows of, and raises at the same point."""
+
+
+class Ranks:
+    """`across_engines` takes in an MoE model's data-parallel engines, which must be paused."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def gather(self, value: T, *, across_engines: bool = False) -> list[T]:
+        return self._engine.gather(value, across_engines)
+
+    def union(self, values: Iterable[T]) -> set[T]:
+        return set().union(*self.gather(list(values)))
+
+    def each(self, step: Callable[[T], object], items: Iterable[T]) -> None:
+        """Run `step` on each of this rank's items, as one step of `together`."""
+        self.together(lambda: list(map(step, items)))
+
+    def together(
+        self, step: Callable[[], T], *, call: object = None, across_engines: bool = False
+    ) -> T:
+        """Run `step`, and raise `Agreed` on every rank if it failed on any.
+
+        Under an external launcher each rank has a caller of its own. So the ranks must also
+        agree on `call`, and a Ctrl-C on one of them interrupts all.
+        """
+        problem, is_interrupted = None, False
+        try:
+            result = step()
+        except (Exception, KeyboardInterrupt) as error:
+            problem, is_interrupted = sentence(error), isinstance(error, KeyboardInterrupt)
+            if not (is_interrupted or isinstance(error, Error)):
+                logger.exception("fastreload met an unexpected error.")
+        votes = self.gather((problem, is_interrupted, call), across_engines=across_engines)
+        problems, interruptions, calls = zip(*votes, strict=True)
+        if any(interruptions):
+            raise KeyboardInterrupt
+        for rank, first in enumerate(problems):
+            if first is not None:
+                raise Agreed(first if len(set(problems)) == 1 else f"On rank {rank}: {first}")
+        if any(other != call for other in calls):
+            raise Agreed(f"The ranks were given different calls, {list(calls)}; give all the same.")
+        return result

@@ -1,0 +1,200 @@
+"""Whether a rank may serve. All that decides it is data here, and only `State` assigns it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from fastreload.errors import WakeError, some
+from fastreload.restore.marks import Marks
+from fastreload.restore.snapshot import Snapshot
+from fastreload.restore.trace import Regions
+from fastreload.worker.engine import TAGS, WEIGHTS
+from fastreload.worker.model import Model
+
+UNMAPPED = 'The weights are asleep; call wake_up(tags=["weights"]) first.'
+BUSY = "An update is being written; finish it first."
+
+
+@dataclass(frozen=True)
+class Valid:
+    """The weights are whole."""
+
+
+@dataclass(frozen=True)
+class Discarded:
+    """A level-2 sleep has freed them. The model's digests say what they were."""
+
+    snapshot: Snapshot | None
+    marks: Marks | None = None
+    #: The storages that a trainer is known to have written since.
+    written: frozenset[int] = frozenset()
+    #: Why the last attempt to bring them back failed.
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Damaged:
+    """A write stopped half way."""
+
+    error: str
+    #: The regions that it reached, if the rest is known to be good.
+    to_repair: Regions | None = None
+    marks: Marks | None = None
+
+
+@dataclass(frozen=True)
+class Writing:
+    before: Valid | Discarded | Damaged
+    #: The regions written so far, or `None` if they may be any.
+    written: Regions | None
+
+
+Weights = Valid | Discarded | Damaged | Writing
+
+#: What each kind of weights may become.
+TRANSITIONS: dict[type, tuple[type, ...]] = {
+    Valid: (Discarded, Writing),
+    Discarded: (Valid, Discarded, Damaged, Writing),
+    Damaged: (Valid, Damaged, Writing),
+    Writing: (Valid, Discarded, Damaged, Writing),
+}
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Which of vLLM's tags are asleep. With none, the rank is awake."""
+
+    tags: frozenset[str] = frozenset()
+    level: int | None = None
+    #: Whether a sleep or a wake failed, and so may have left some of them mapped.
+    is_partial: bool = False
+
+
+class Operation(Protocol):
+    """A write that spans several calls: an update, or vLLM's weight transfer."""
+
+    def is_abandoned(self) -> bool: ...
+    def abort(self, error: str) -> None: ...
+
+
+class State:
+    def __init__(self, models: Iterable[Model]) -> None:
+        self._weights: dict[Model, Weights] = dict.fromkeys(models, Valid())
+        self._memory = Memory()
+        self._operation: Operation | None = None
+
+    def __getitem__(self, model: Model) -> Weights:
+        return self._weights[model]
+
+    @property
+    def memory(self) -> Memory:
+        return self._memory
+
+    @property
+    def operation(self) -> Operation | None:
+        return self._operation
+
+    @property
+    def is_mapped(self) -> bool:
+        return WEIGHTS not in self._memory.tags
+
+    def become(self, model: Model, new: Weights) -> None:
+        old = self._weights[model]
+        if not (self.is_mapped and type(new) in TRANSITIONS[type(old)]):
+            names = type(old).__name__, type(new).__name__
+            raise AssertionError(f"The {model.role} cannot go from {' to '.join(names)} now.")
+        self._weights[model] = new
+
+    def open(self, operation: Operation) -> None:
+        self.check_idle()
+        self._operation = operation
+
+    def close(self) -> None:
+        self._operation = None
+
+    def fall_asleep(self, level: int, snapshots: dict[Model, Snapshot]) -> None:
+        """Call it before vLLM's sleep, which may have freed the memory even if it fails."""
+        self.check_idle()
+        if level == 2:
+            for model, weights in self._weights.items():
+                self.become(model, _discarded(weights, snapshots.get(model)))
+        self._memory = Memory(TAGS, level, is_partial=True)
+
+    def set_tags(self, tags: frozenset[str], *, is_partial: bool = False) -> None:
+        self._memory = Memory(tags, self._memory.level, is_partial) if tags else Memory()
+
+    def settle(self) -> None:
+        """Take in what a trainer has written behind our back."""
+        for model, weights in self._weights.items():
+            if (seen := self.seen(model)) is not weights:
+                self.become(model, seen)
+
+    def mark(self) -> None:
+        """Put marks in weights that hold nothing of worth, so that a trainer's writes show."""
+        for model, weights in self._weights.items() if self.is_mapped else ():
+            if isinstance(weights, Discarded) and not weights.marks:
+                self.become(model, replace(weights, marks=model.mark(weights.written)))
+            elif isinstance(weights, Damaged) and not weights.marks and weights.to_repair is None:
+                self.become(model, replace(weights, marks=model.mark(())))
+
+    def seen(self, model: Model) -> Weights:
+        """Return what `settle` would make of the model's weights, and change nothing."""
+        weights = self._weights[model]
+        if not (isinstance(weights, Discarded | Damaged) and weights.marks and self.is_mapped):
+            return weights
+        unwritten, touched = weights.marks.check()
+        if not unwritten:
+            return Valid()
+        return replace(weights, written=touched) if isinstance(weights, Discarded) else weights
+
+    def is_lost(self, model: Model) -> bool:
+        """Whether the sleep has discarded an update that nothing can bring back."""
+        weights = self._weights[model]
+        return isinstance(weights, Discarded) and not weights.snapshot and model.is_updated
+
+    def refusal(self) -> str | None:
+        """Say why these weights must not run a request."""
+        if not self.is_mapped:
+            return UNMAPPED
+        return next(filter(None, map(self.problem, self._weights)), None)
+
+    def problem(self, model: Model) -> str | None:
+        weights = self.seen(model)
+        if isinstance(weights, Valid):
+            return None
+        if isinstance(weights, Writing):
+            return BUSY
+        unwritten, touched = weights.marks.check() if weights.marks else ((), ())
+        if weights.error and not touched:
+            return weights.error + model.caution
+        names = model.storages.names_in(sorted(unwritten))
+        what = f"{model.role} tensor {some(names)}" if names else f"the {model.role}'s weights"
+        since = "a load failed" if isinstance(weights, Damaged) else "the level-2 sleep"
+        lost = f"The sleep discarded an update to the {model.role}. " * self.is_lost(model)
+        return (
+            f"{lost}Nothing has written {what} since {since}; write them, or call "
+            f'fastreload_reload(models="{model.role}"), and then wake again.{model.caution}'
+        )
+
+    def check_mapped(self) -> None:
+        if not self.is_mapped:
+            raise WakeError(UNMAPPED)
+
+    def check_valid(self, models: Iterable[Model] | None = None) -> None:
+        self.check_mapped()
+        for problem in filter(None, map(self.problem, self._weights if models is None else models)):
+            raise WakeError(problem)
+
+    def check_idle(self) -> None:
+        if self._operation:
+            raise WakeError(BUSY)
+
+
+def _discarded(weights: Weights, snapshot: Snapshot | None) -> Weights:
+    """What a level-2 sleep makes of `weights`."""
+    if isinstance(weights, Damaged):
+        return Damaged(weights.error)
+    if isinstance(weights, Discarded) and weights.written:
+        # Putting back what the sleep before saved would silently undo these writes.
+        return Damaged("A sleep discarded weights that were half written; write them all.")
+    return Discarded(weights.snapshot if isinstance(weights, Discarded) else snapshot)

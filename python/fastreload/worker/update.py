@@ -1,0 +1,354 @@
+"""The worker's side of `fastreload.update`. `client/update.py` has the order of its steps."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from enum import Enum
+from typing import Any
+
+import torch
+
+from fastreload.checkpoint.catalog import Catalog, Entry
+from fastreload.device import fingerprint, memory
+from fastreload.errors import WakeError, sentence, some
+from fastreload.options import Restore
+from fastreload.reports import Report
+from fastreload.restore import rows, shared
+from fastreload.restore.stream import Feed, stream
+from fastreload.restore.trace import Effect, Pair, Regions, View, regions
+from fastreload.worker import routing
+from fastreload.worker.controller import Controller
+from fastreload.worker.engine import Loading, Role
+from fastreload.worker.model import Model
+from fastreload.worker.ranks import Agreed
+from fastreload.worker.recorder import Outcome, Route
+from fastreload.worker.state import Damaged, Valid, Weights, Writing
+from fastreload.worker.write import Write
+
+logger = logging.getLogger("vllm.fastreload")
+
+#: An `Entry` as a list, which is how it crosses a process boundary.
+Listed = Sequence[Any]
+Used = dict[int, Effect]
+
+#: A caller on another host cannot be seen, so it is taken to have gone after so long.
+_PATIENCE_SECONDS = 600
+#: No write has this region, so to repair it is to write all of a parameter.
+_ALL = {View((), (), -1): 0}
+
+
+class Step(Enum):
+    BEGIN, CHECK, FINISH, ABORT = "begin", "check", "finish", "abort"
+    ATTACH, CAN_SPLIT = "attach", "can_split"
+    LOAD, LOAD_ROWS, LOAD_PATH = "load", "load_rows", "load_path"
+
+
+def take(controller: Controller, step: Step, caller: list[str], arguments: Any) -> Report:
+    """Take one step of the update whose id is `caller`. A step that fails ends the update."""
+    update, report = controller.state.operation, controller.recorder.report
+    if step is Step.BEGIN:
+        return _begin(controller, caller)
+    if not (isinstance(update, Update) and update.caller == caller):
+        return report(None if step is Step.ABORT else "The update has been ended; repeat it.")
+    try:
+        update.last_heard = time.monotonic()
+        # An abort meets whichever step the other ranks' callers are taking.
+        problem = arguments.get("error")
+        controller.ranks.together(lambda: _refuse(problem), call=step.value)
+        return _STEPS[step](update, **arguments) or report()
+    except BaseException as error:
+        update.abort(sentence(error))
+        if not isinstance(error, Agreed):
+            raise
+        return controller.recorder.last or report(str(error))
+
+
+def _begin(controller: Controller, caller: list[str]) -> Report:
+    busy, tied = "Another update is running; make one at a time.", controller.engine.tied_shape
+    try:
+        controller.begin("update")
+        controller.ranks.together(lambda: _refuse(busy if controller.state.operation else None))
+    except Agreed as error:
+        return controller.recorder.report(str(error))
+    controller.state.open(Update(controller, caller))
+    facts = Report(process=shared.process(), staging_bytes=controller.options.staging_bytes)
+    return controller.recorder.report(None, facts | Report(tied_shape=list(tied) if tied else None))
+
+
+def _refuse(problem: str | None) -> None:
+    if problem is not None:
+        raise WakeError(problem)
+
+
+class Update:
+    def __init__(self, controller: Controller, caller: list[str]) -> None:
+        self._controller, self._ranks, self._state = controller, controller.ranks, controller.state
+        self._write = Write(controller.engine, controller.state)
+        self.caller, self._was_seen = caller, shared.exists(*caller)
+        self.last_heard, self._start = time.monotonic(), time.perf_counter()
+        self._outcome = Outcome(Route.STREAM)
+        self._catalog: Catalog | None = None
+        self._shared: Any = None
+        #: The names given so far, those that the target loads, and the tensors kept for the end.
+        self._given: set[str] = set()
+        self._used: set[str] = set()
+        self._joint: list[tuple[Entry, torch.Tensor]] = []
+
+    def is_abandoned(self) -> bool:
+        if self._was_seen:
+            return not shared.exists(*self.caller)
+        return time.monotonic() - self.last_heard > _PATIENCE_SECONDS
+
+    def abort(self, error: str) -> None:
+        self._write.abort(error)
+        self._end(error)
+
+    def check(self, entries: list[Listed] | None, path: str | None, tied: dict[str, int]) -> None:
+        """Check all that can be known beforehand, and restore what the update will not rewrite."""
+        controller, ranks, state = self._controller, self._ranks, self._state
+        ranks.together(lambda: None, call=(entries is None, path is None))
+        known, asleep = None if entries is None else _entries(entries), state.memory
+        if path is not None:
+            known, tied = ranks.together(lambda: self._open_path(path))
+        try:
+            # A trace may read the model's tensors.
+            controller.map_weights()
+            self._restore_the_rest(known, tied)
+        except Agreed as error:
+            self.abort(str(error))
+            if "weights" in asleep.tags:
+                controller.try_to_sleep(asleep.level or 2)
+            raise
+
+    def attach(self, address: list[str]) -> None:
+        self._shared = self._ranks.together(lambda: shared.attach(*address))
+
+    def load(self, entries: list[Listed], tensors: list[torch.Tensor] | None = None) -> None:
+        """Take the tensors themselves from this process, or else from the shared memory."""
+        known = _entries(entries)
+
+        def sort() -> list[tuple[Entry, torch.Tensor]]:
+            given = zip(known, tensors or map(self._in_shared, known), strict=True)
+            pairs = [(entry, tensor, self._is_joint(entry)) for entry, tensor in given]
+            self._joint += [(e, t.to("cpu", copy=True)) for e, t, is_joint in pairs if is_joint]
+            return [(entry, tensor) for entry, tensor, is_joint in pairs if not is_joint]
+
+        self._load(self._ranks.together(sort))
+        self._outcome.bytes_read += sum(entry.nbytes for entry in known)
+
+    def can_split(self, entry: Listed) -> Report:
+        [known] = _entries([entry])
+        is_joint = self._ranks.together(lambda: self._is_joint(known))
+        uses = routing.route(self._controller, [] if is_joint else [known]).items()
+        can = all(rows.can_split(u[0], known.shape, m.layers.in_place) for m, u in uses if u)
+        return self._controller.recorder.report(None, Report(can_split=can and not is_joint))
+
+    def load_rows(self, entry: Listed, part: Listed, first: int) -> None:
+        """`part` is the rows of `entry` from `first` on."""
+        known, some_rows = _entries([entry, part])
+
+        def write(model: Model, _: Loading, used: Used) -> None:
+            rows.write(used[0], self._in_shared(some_rows), first, model.layers.in_place)
+
+        self._write_all([known], write)
+        self._outcome.bytes_read += some_rows.nbytes
+
+    def load_path(self) -> None:
+        catalog = self._catalog
+        assert catalog
+
+        def write(model: Model, loading: Loading, used: Used) -> None:
+            feed = Feed(catalog, used.keys())
+            with stream([feed], model.device) as [pairs]:
+                loading.feed(pair for number, pair in enumerate(pairs) if number in used)
+            self._outcome.bytes_read += feed.bytes_read
+
+        self._write_all(catalog.entries, write)
+
+    def finish(self, tied: dict[str, int]) -> Report:
+        write = self._write
+        if not self._catalog:
+            self._load(self._joint, is_last=True)
+        written = {model: write.writing(model).written or {} for model in write.loadings}
+        self._check_whole(written, self._given, self._used, tied)
+        self._check_repaired(written)
+        write.step(self._process)
+        digests = write.digests()
+        write.commit()
+        for model, found in digests.items():
+            model.record_write(found, is_checkpoint=False)
+        self._ranks.together(self._state.mark)
+        return self._end(None)
+
+    def _open_path(self, path: str) -> tuple[list[Entry], dict[str, int]]:
+        catalog = self._catalog = self._controller.models[0].origin.on_disk(path)
+        tied = [e for e in catalog.entries if routing.is_tied(e, self._write.engine.tied_shape)]
+        lazy = memory.Lazy.of(catalog)
+        return catalog.entries, {
+            e.name: len(tied) > 1 and fingerprint(lazy.tensor(e)) for e in tied
+        }
+
+    def _restore_the_rest(self, known: list[Entry] | None, tied: dict[str, int]) -> None:
+        controller, ranks, models = self._controller, self._ranks, self._controller.models
+        ranks.each(Model.follow_storages, models)
+        written: dict[Model, Regions] = {}
+        wanted = {Role.DRAFT}
+        if known is not None:
+            uses = routing.route(controller, known)
+            written = {model: regions(used.values()) for model, used in uses.items() if used}
+            used = {known[number].name for number in uses[models[0]]}
+            self._check_whole(written, {entry.name for entry in known}, used, tied)
+            wanted = ranks.union(
+                m.role for m in models if m.validator.unwritten(written.get(m, {}))
+            )
+        elif controller.options.restore is not Restore.DRAFT and models[0].origin.is_real:
+            wanted.add(Role.TARGET)
+        lost = ranks.union(model.role for model in models if self._state.is_lost(model))
+        controller.try_to_restore(wanted - lost, mark=False)
+        self._check_repaired(written)
+
+    def _check_whole(
+        self, written: dict[Model, Regions], names: set[str], used: set[str], tied: dict[str, int]
+    ) -> None:
+        """Raise if these writes would leave a layer, or the ranks, with a mixture."""
+        routing.check_tied(self._controller, tied, used)
+        is_even = len(self._ranks.union([shared.key(sorted(names))])) == 1
+
+        def check() -> None:
+            target = self._controller.models[0]
+            if not is_even and target.validator.unwritten(written.get(target, {})):
+                raise WakeError("The ranks were given different tensors; give all the same.")
+            for model, found in written.items():
+                model.validator.check_derivable(names, found)
+                as_a_whole = model.processed_anew | model.layers.optional
+                for layer in model.validator.partly_written(found):
+                    if not as_a_whole.isdisjoint(layer):
+                        raise _partial(model, layer)
+
+        self._ranks.together(check)
+
+    def _check_repaired(self, written: dict[Model, Regions]) -> None:
+        """Raise if these writes leave out something whose old values the engine lacks."""
+
+        def check() -> None:
+            for model, found in written.items():
+                if lacking := _lacking(model, self._state[model], found):
+                    raise WakeError(
+                        f"The update leaves out {model.role} tensor {some(lacking)}, and the "
+                        "engine no longer has the old values; include them, or call "
+                        f"fastreload_reload first.{model.caution}"
+                    )
+
+        self._ranks.together(check)
+
+    def _is_joint(self, entry: Entry) -> bool:
+        models = self._controller.models[: 2 if self._write.engine.is_mtp else 1]
+        return any(model.validator.is_joint(entry.name) for model in models)
+
+    def _load(self, given: list[tuple[Entry, torch.Tensor]], *, is_last: bool = False) -> None:
+        def pairs(model: Model, used: Used) -> Iterator[Pair]:
+            for number, effect in used.items():
+                entry, tensor = given[number]
+                # A loader may edit it, and a repacked layer keeps it until it is complete.
+                is_kept = any(w.parameter not in model.layers.in_place for w in effect.writes)
+                yield entry.name, tensor.clone() if effect.is_computed or is_kept else tensor
+
+        entries = [entry for entry, _ in given]
+        self._write_all(entries, lambda m, loading, u: loading.feed(pairs(m, u)), is_last=is_last)
+
+    def _write_all(
+        self,
+        entries: list[Entry],
+        write: Callable[[Model, Loading, Used], None],
+        *,
+        is_last: bool = False,
+    ) -> None:
+        uses, transaction = routing.route(self._controller, entries), self._write
+        self._given.update(entry.name for entry in entries)
+        self._used.update(entries[number].name for number in uses[self._controller.models[0]])
+
+        def write_all() -> None:
+            for model, used in uses.items():
+                derived, is_new = model.validator.derived, model not in transaction.loadings
+                # What the loader derives must be derived once more, from all the new tensors.
+                if not (used or (is_last and derived.writes and not is_new)):
+                    continue
+                found = regions([*used.values(), derived])
+                loading = transaction.open(model, found)
+                if is_new and _to_repair(self._state[model]) is None:
+                    model.padding.reset(skip=model.spared)
+                loading.open(found)
+                write(model, loading, used)
+
+        needs = (model.processed_anew & regions(u.values()).keys() for model, u in uses.items())
+        transaction.make_room(any(needs), is_cache_empty=True)
+        transaction.step(write_all)
+
+    def _process(self) -> None:
+        for model, loading in self._write.loadings.items():
+            partly = model.validator.partly_written(self._write.writing(model).written or {})
+            before = [_digests(model, names) for names in partly]
+            loading.finish()
+            for names, digests in zip(partly, before, strict=True):
+                if not torch.equal(digests, _digests(model, names)):
+                    # Processing has rearranged the old part a second time.
+                    model.rearranged.update(names)
+                    self._write.open(model, dict.fromkeys(names, _ALL))
+                    raise _partial(model, names)
+        self._write.engine.refresh()
+
+    def _in_shared(self, entry: Entry) -> torch.Tensor:
+        return memory.tensor(self._shared, entry.offset, entry)
+
+    def _end(self, error: str | None) -> Report:
+        recorder = self._controller.recorder
+        if self._state.operation is self:
+            self._state.close()
+            return recorder.note(
+                "update", Outcome() if error else self._outcome, self._start, error
+            )
+        return recorder.report(error)
+
+
+_STEPS: dict[Step, Callable[..., Report | None]] = {
+    Step.CHECK: Update.check,
+    Step.ATTACH: Update.attach,
+    Step.CAN_SPLIT: Update.can_split,
+    Step.LOAD: Update.load,
+    Step.LOAD_ROWS: Update.load_rows,
+    Step.LOAD_PATH: Update.load_path,
+    Step.FINISH: Update.finish,
+}
+
+
+def _to_repair(weights: Weights) -> Regions | None:
+    """Return the regions whose old values are gone, or `None` if all are."""
+    weights = weights.before if isinstance(weights, Writing) else weights
+    if isinstance(weights, Damaged):
+        return weights.to_repair
+    return {} if isinstance(weights, Valid) else None
+
+
+def _lacking(model: Model, weights: Weights, written: Regions) -> list[str]:
+    gone = _to_repair(weights)
+    return [
+        name
+        for name in model.validator.unwritten(written)
+        if gone is None or not gone.get(name, {}).keys() <= written.get(name, {}).keys()
+    ]
+
+
+def _digests(model: Model, names: list[str]) -> torch.Tensor:
+    held = zip(model.storages.data, model.storages.names, strict=True)
+    return model.device.digests([data for data, own in held if not set(own).isdisjoint(names)])
+
+
+def _partial(model: Model, names: list[str]) -> WakeError:
+    return WakeError(
+        f"The update gives only part of the layer that holds {model.role} tensor {some(names)}, "
+        "which is processed as a whole; give all of its tensors together."
+    )
+
+
+def _entries(listed: list[Listed]) -> list[Entry]:
+    return [Entry(name, dtype, tuple(shape), *rest) for name, dtype, shape, *rest in listed]
