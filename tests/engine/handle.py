@@ -53,7 +53,12 @@ class Engine:
         return min(reports, key=lambda report: report["ok"])
 
     def reload(self, **kwargs):
+        if is_short_of_room := "extensible" in self.setup.harsh and not self.status()["asleep"]:
+            self.sleep(1)
+            self.wake_up(["weights"])
         report = self.ask("fastreload_reload", **kwargs)
+        if is_short_of_room:
+            self.wake_up()
         assert report["ok"], report["error"]
         return report
 

@@ -147,7 +147,7 @@ def test_an_image_that_was_deleted_during_the_sleep_still_gives_its_bytes(engine
     updated = engine.tensors()
     for _ in range(2):
         engine.sleep(2)
-        [image] = engine.images()
+        [image] = engine.cache.glob("*.safetensors")
         image.unlink()
         engine.wake_up()
         assert not engine.changed(updated)

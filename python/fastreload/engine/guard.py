@@ -4,8 +4,9 @@
 not opted in, and none imports vLLM, so that tests can give them a fake core.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any
 
 from fastreload.errors import WakeError
@@ -32,24 +33,20 @@ def executor_sleep(stock: Stock, executor: Any, level: int = 1) -> None:
     if not _is_ours(executor):
         stock(executor, level)
         return
-    # The workers know what is asleep. vLLM would skip them if it took the weights to be.
-    executor.sleeping_tags.clear()
-    try:
+    with _following_memory(executor):
+        # The workers know what is asleep. vLLM would skip them if it took the weights to be.
+        executor.sleeping_tags.clear()
         stock(executor, level)
-    finally:
-        _follow_memory(executor)
 
 
 def executor_wake_up(stock: Stock, executor: Any, tags: list[str] | None = None) -> None:
     if not (executor.is_sleeping and TAGS.issuperset(tags or ()) and _is_ours(executor)):
         stock(executor, tags)
         return
-    # So that a call which failed half way reaches the workers when it is repeated.
-    executor.sleeping_tags.update(tags or ())
-    try:
+    with _following_memory(executor):
+        # So that a call which failed half way reaches the workers when it is repeated.
+        executor.sleeping_tags.update(tags or ())
         stock(executor, tags and sorted(set(tags)))
-    finally:
-        _follow_memory(executor)
 
 
 def pause_scheduler(stock: Stock, core: Any, mode: str = "abort", *args: Any, **kwargs: Any) -> Any:
@@ -129,8 +126,15 @@ async def every_reply(
     return [rank for engine in await client.call_utility_all_async(*call) for rank in engine]
 
 
-def _follow_memory(executor: Any) -> None:
-    executor.sleeping_tags = set(_ask(executor, "_fastreload_asleep"))
+@contextmanager
+def _following_memory(executor: Any) -> Iterator[None]:
+    """A failed call clears no tag, so that the next one reaches every data-parallel engine."""
+    kept = set(executor.sleeping_tags)
+    try:
+        yield
+        kept.clear()
+    finally:
+        executor.sleeping_tags = kept.union(_ask(executor, "_fastreload_asleep"))
 
 
 def _follow_weights(core: Any) -> None:

@@ -13,10 +13,11 @@ import torch
 from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
+from vllm.transformers_utils.repo_utils import file_or_path_exists
 
 from fastreload import device as devices
 from fastreload.checkpoint.catalog import Catalog
-from fastreload.checkpoint.files import INDEX, MISTRAL_INDEX, Location
+from fastreload.checkpoint.files import INDEX, MISTRAL_CONFIG, MISTRAL_INDEX, Location
 from fastreload.checkpoint.split import is_draft_name
 from fastreload.errors import CheckpointError, sentence
 from fastreload.options import LOAD_FORMAT, Options
@@ -35,7 +36,7 @@ class Loader(DefaultModelLoader):
     """A framework may also use it on a running model, with no configuration set."""
 
     def __init__(self, load_config: Any) -> None:
-        self._options = Options.of(load_config)
+        self._own_config, self._options = load_config, Options.of(load_config)
         super().__init__(_for_default_loader(load_config))
 
     def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
@@ -49,7 +50,7 @@ class Loader(DefaultModelLoader):
     ) -> Iterator[tuple[str, torch.Tensor]]:
         self.counter_before_loading_weights = time.perf_counter()
         config, experts = get_current_vllm_config_or_none(), self.local_expert_ids
-        catalog = Catalog(_locations(model, model_config, self.load_config))
+        catalog = Catalog(_locations(model, model_config, self._own_config))
         _CATALOGS.setdefault(model, catalog)
         limits = limits_of(self._options, config)
         likely = _likely_reads(catalog, model, model_config, config)
@@ -121,24 +122,29 @@ def _locations(model: torch.nn.Module, model_config: Any, load_config: Any) -> l
         model_config.revision,
         allow_patterns_overrides=getattr(model, "allow_patterns_overrides", None),
     )
-    loader = DefaultModelLoader(_for_default_loader(load_config))
-    return [_locate(loader, s) for s in (primary, *getattr(model, "secondary_weights", ()))]
+    return [_locate(load_config, s) for s in (primary, *getattr(model, "secondary_weights", ()))]
 
 
-def _locate(loader: DefaultModelLoader, source: Any) -> Location:
-    patterns, folder = source.allow_patterns_overrides, Path(source.model_or_path)
-    index = _INDEXES[loader.load_config.load_format]
-    if folder.is_dir():
+def _locate(load_config: Any, source: Any) -> Location:
+    """vLLM takes any `consolidated*.safetensors`. Our format does so only as `inspect` would."""
+    name, patterns = source.model_or_path, source.allow_patterns_overrides
+    is_ours, config = load_config.load_format == LOAD_FORMAT, _for_default_loader(load_config)
+    folder, index = Path(name, source.subfolder or ""), _INDEXES[config.load_format]
+    if Path(name).is_dir():
         # Listed by us, whose errors name the file at fault.
-        folder /= source.subfolder or ""
+        if not (index or is_ours) and any(folder.glob("consolidated*.safetensors")):
+            index = MISTRAL_INDEX
     else:
         try:
+            if is_ours and not file_or_path_exists(name, MISTRAL_CONFIG, source.revision):
+                config.load_format = "hf"
+            loader = DefaultModelLoader(config)
             found = loader._prepare_weights(
-                source.model_or_path, source.subfolder, source.revision, False, patterns
+                name, source.subfolder, source.revision, False, patterns
             )
         except Exception as error:
             raise CheckpointError(
-                f"{source.model_or_path!r} cannot be fetched ({sentence(error)}); check the name."
+                f"{name!r} cannot be fetched ({sentence(error)}); check the name."
             ) from error
         folder, index = Path(found[0]), found[3]
     ours = tuple(pattern for pattern in patterns or () if pattern.endswith(".safetensors"))

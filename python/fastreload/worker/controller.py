@@ -14,13 +14,12 @@ from fastreload.device import Device
 from fastreload.errors import WakeError, sentence
 from fastreload.options import Options, Restore
 from fastreload.reports import Report
-from fastreload.restore import cache
 from fastreload.restore import snapshot as snapshots
 from fastreload.restore.image import Labels
 from fastreload.restore.snapshot import Snapshot
 from fastreload.restore.store import Store
 from fastreload.worker import load
-from fastreload.worker.engine import TAGS, WEIGHTS, Engine, Role
+from fastreload.worker.engine import KV_CACHE, TAGS, WEIGHTS, Engine, Role
 from fastreload.worker.model import Model
 from fastreload.worker.ranks import Agreed, Ranks
 from fastreload.worker.recorder import Outcome, Recorder, Route
@@ -72,7 +71,8 @@ class Controller:
         """Do what vLLM's `wake_up` asks. Waking the weights alone leaves the engine paused."""
         waking, state = frozenset(tags or TAGS), self.state
         # Engines that run each other's tokens resume together, or not at all.
-        is_wide = waking != {WEIGHTS} or state.memory.tags <= waking
+        # Only what they change together may decide this, and one may have mapped its weights.
+        is_wide = KV_CACHE in waking or KV_CACHE not in state.memory.tags
         together = partial(self.ranks.together, across_engines=is_wide)
         together(lambda: self.begin("wake_up", sorted(waking)))
         is_resuming = any(self.ranks.gather(state.memory.tags <= waking, across_engines=is_wide))
@@ -170,17 +170,16 @@ class Controller:
         )
 
         def save(model: Model) -> Snapshot:
-            folder = self.options.cache_dir or cache.default_folder()
             labels = replace(
                 common, model=model.origin.name[0], role=str(model.role), updates=model.is_updated
             )
-            store = Store(folder, self.device.limits.threads)
+            store = Store(self.options.cache_dir, self.device.limits.threads)
             return model.save(store, labels, whole=self.options.whole_image)
 
         saved = self.ranks.together(lambda: {model: save(model) for model in saving})
         # Only now, so that a crash at any moment leaves one whole set on the disk.
         for model in saving:
-            model.retire_image()
+            model.retire_images()
         return saved
 
     def _unmap(self, level: int, saved: dict[Model, Snapshot]) -> None:

@@ -38,7 +38,7 @@ class Model:
         self._has_hidden_update = False
         #: What the last sleep saved, which the next may use again.
         self.saved: Snapshot | None = None
-        self.image: Image | None = None
+        self._images: list[Image] = []
 
     @property
     def is_updated(self) -> bool:
@@ -96,13 +96,21 @@ class Model:
         self.saved = snapshots.take(
             self.storages, self.digests, verbatim, store, labels, self.saved, skipped=skipped
         )
+        if self.saved.image and self.saved.image not in self._images:
+            self._images.append(self.saved.image)
         return self.saved.without(self.spared)
 
-    def retire_image(self) -> None:
-        """Delete the image that the last `save` has superseded."""
-        earlier, self.image = self.image, self.saved.image if self.saved else None
-        if earlier and earlier is not self.image:
-            earlier.retire()
+    @property
+    def image(self) -> Image | None:
+        return self._images[-1] if self._images else None
+
+    def retire_images(self) -> None:
+        """Delete the images that the last `save` has superseded."""
+        current = self.saved.image if self.saved else None
+        for image in self._images:
+            if image is not current:
+                image.retire()
+        self._images = [current] if current else []
 
     def mark(self, written: Collection[int]) -> Marks:
         """Put marks in the weights, but for the `written` storages, which stay as they are."""

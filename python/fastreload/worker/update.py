@@ -18,7 +18,7 @@ from fastreload.restore.stream import Feed, stream
 from fastreload.restore.trace import Effect, Pair, Regions, View, regions
 from fastreload.worker import routing
 from fastreload.worker.controller import Controller
-from fastreload.worker.engine import Loading, Role
+from fastreload.worker.engine import TAGS, Loading, Role
 from fastreload.worker.model import Model
 from fastreload.worker.ranks import Agreed
 from fastreload.worker.recorder import Outcome, Route
@@ -116,7 +116,7 @@ class Update:
             self._restore_the_rest(known, tied)
         except Agreed as error:
             self.abort(str(error))
-            if "weights" in asleep.tags:
+            if asleep.tags == TAGS:
                 controller.try_to_sleep(asleep.level or 2)
             raise
 
