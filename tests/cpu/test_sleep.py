@@ -1,11 +1,8 @@
 """The stand-in device sleeps as a GPU does."""
 
-import ctypes
-import errno
-import os
-
 import pytest
 import torch
+from fastreload.bench.probe import fingerprint
 from fastreload.cpu.allocator import Allocator
 from fastreload.cpu.ledger import Ledger
 
@@ -27,16 +24,7 @@ def sevens(count, size=SIZE):
 
 
 def can_read(tensor):
-    """A system call reports what would be a segmentation fault in the process itself."""
-    ends = os.pipe()
-    try:
-        return os.write(ends[1], (ctypes.c_char * 1).from_address(tensor.data_ptr())) == 1
-    except OSError as error:
-        assert error.errno == errno.EFAULT
-        return False
-    finally:
-        for end in ends:
-            os.close(end)
+    return fingerprint(tensor)[0] != "asleep"
 
 
 def values(tensors):

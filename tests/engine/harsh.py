@@ -6,7 +6,7 @@ Mix `Harsh` into the engine's worker extension, and call its methods through `co
     rpc("fail_next", 0, "sleep", "after")                # Rank 0 frees everything, then raises.
     rpc("forget_failures")                               # Whatever has not struck is taken back.
     rpc("discard_whole_pool", True)                      # Level 2 acts as up to vLLM 0.33.
-    rpc("probe_unregistered")                            # {"target:NAME": SHA-256}, when awake.
+    rpc("probe_unregistered")                            # {"target:NAME": SHA-256}
     rpc("count_loans")                                   # Needs HARSH=extensible.
 
 A failure is raised by the sleep backend, under vLLM's worker and whatever wraps it. While
@@ -29,7 +29,8 @@ module. The switches may be combined, and none changes what the model computes.
   device has no free memory until it is released. It needs vLLM 0.35.
 
 `probe_unregistered` covers the tensors of `emptied` and `foreign`, which `probe_tensors` misses.
-Reading sleeping memory, with either of them too, kills the worker with SIGSEGV.
+Both give "asleep" for the hash of a sleeping tensor. Any other read of one kills the worker with
+SIGSEGV, and the log has the Python stack.
 """
 
 import os

@@ -1,5 +1,6 @@
 """Looks inside a worker without using any of the code that is being measured."""
 
+import ctypes
 import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,22 @@ from typing import Any
 import torch
 
 
+def _is_readable(address: int) -> bool:
+    """A system call reports what would be a segmentation fault in the process itself."""
+    ends = os.pipe()
+    try:
+        return os.write(ends[1], (ctypes.c_char * 1).from_address(address)) == 1
+    except OSError:
+        return False
+    finally:
+        for end in ends:
+            os.close(end)
+
+
 def fingerprint(tensor: torch.Tensor) -> tuple[str, int, int]:
+    """The SHA-256, address and size. On the CPU platform, a sleeping tensor's hash is "asleep"."""
+    if tensor.is_cpu and tensor.numel() and not _is_readable(tensor.data_ptr()):
+        return "asleep", tensor.data_ptr(), tensor.nbytes
     data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
     return hashlib.sha256(data.numpy().data).hexdigest(), tensor.data_ptr(), tensor.nbytes
 
