@@ -26,7 +26,8 @@ module. The switches may be combined, and none changes what the model computes.
 - `host`: each `embed_tokens.weight` lies outside the pool, so no sleep touches it. It is still
   a CPU tensor like every other: only the pool's snapshot tells it apart.
 - `extensible`: the KV cache is `model_runner.extensible_kv_cache`, outside the pools, and the
-  device has no free memory until it is released. It needs vLLM 0.35.
+  device has no free memory until it is released. vLLM lends it to a load only during a pause
+  with `clear_cache=True`, which `sleep(0)` is not. It needs vLLM 0.35.
 
 `probe_unregistered` covers the tensors of `emptied` and `foreign`, which `probe_tensors` misses.
 Both give "asleep" for the hash of a sleeping tensor. Any other read of one kills the worker with
