@@ -32,6 +32,7 @@ def engine_env(tmp_path_factory, pytestconfig):
         "FASTRELOAD_CPU": "1",
         "FASTRELOAD_CPU_DISCARD": "ones",
         "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_WORKER_MULTIPROC_METHOD": "fork",
         # vLLM starts a process to inspect each architecture, unless it finds the result here.
         "VLLM_CACHE_ROOT": str(pytestconfig.cache.mkdir(f"vllm-{version('vllm')}")),
         "XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache")),

@@ -73,6 +73,7 @@ class Host:
         from vllm import SamplingParams
         from vllm.lora.request import LoRARequest
 
+        assert not self.is_sleeping(), "A paused engine would never answer."
         lora = adapter and LoRARequest("adapter", 1, adapter)
         before = acceptance(self.llm)
         greedy = SamplingParams(temperature=0, max_tokens=5)

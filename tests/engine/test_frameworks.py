@@ -46,6 +46,8 @@ def test_nothing_serves_or_sleeps_during_a_transfer_or_after_a_failed_one(engine
     with pytest.raises(ChildError, match="No such file"):
         engine.wake_up()
     transfer(engine, {"file": str(engine.shard)})
+    # The sleep that was refused has paused it, and that pause is the caller's to end.
+    engine.wake_up()
     engine.assert_as_started()
 
 

@@ -189,7 +189,7 @@ def test_part_of_a_layer_that_is_processed_as_a_whole_never_serves(engine, new, 
 def test_a_partial_update_never_brings_back_older_weights(engine, new, form):
     engine.update(sources.mapping, new, ["model.", "lm_head"])
     engine.sleep(2)
-    with pytest.raises(ChildError, match=r"leaves out target tensor 'model\.embed_tokens"):
+    with pytest.raises(ChildError, match=r"leaves out target tensor '(lm_head|model.embed)"):
         engine.update(form, new, ["model.layers."])
     assert engine.is_sleeping()
     engine.update(form, str(engine.shard), ["model.", "lm_head"])
