@@ -1,6 +1,6 @@
 """The Rust core. Calls that read files release the GIL and can be interrupted."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import Array, c_ubyte
 from os import PathLike
 from typing import ClassVar, final
@@ -38,11 +38,12 @@ def digest_memory(storages: Sequence[CapsuleType], threads: int) -> bytearray:
     """Eight bytes for each chunk. A storage is the DLPack capsule of flat bytes in host memory."""
 
 def replay(
-    plans: Sequence[tuple[Plan, Sequence[CapsuleType]]], threads: int
+    plans: Sequence[tuple[Plan, Sequence[CapsuleType]]], threads: int, direct: bool = True
 ) -> list[tuple[bytearray, int]]:
     """Write each plan to its storages, which are given as for `digest_memory`.
 
-    Returns each plan's digests of what it wrote, and the bytes that it read past the page cache.
+    Returns each plan's digests of what it wrote, and the bytes that it read past the page cache,
+    which it does only with `direct`.
     """
 
 @final
@@ -94,7 +95,7 @@ class Lend:
     NEVER: ClassVar[Lend]
     #: Those that do not fit: they are too large, or the consumer is keeping all the staging.
     OVERFLOW: ClassVar[Lend]
-    #: Those, and any that are in the page cache.
+    #: Those, and any that are in the page cache or would be read through it.
     CACHED: ClassVar[Lend]
 
 @final
@@ -127,9 +128,15 @@ class Plan:
         cls,
         catalog: Catalog | None,
         sizes: Sequence[int],
-        pieces: Sequence[tuple[int, int, int, int, int]],
+        pieces: Sequence[tuple[int, int, int, int, int, int, int, int]],
     ) -> Self:
-        """A piece is file, offset, storage, start and size. Only exactly tiled chunks stay."""
+        """Only exactly tiled chunks stay.
+
+        A piece is file, offset, storage, start, the size of a row, the number of rows, and the
+        step from row to row in the file and in the storage.
+        """
+    @property
+    def piece_count(self) -> int: ...
     @property
     def nbytes(self) -> int: ...
     def covered(self) -> list[bool]: ...
@@ -137,9 +144,12 @@ class Plan:
     def join(self, other: Plan) -> Plan: ...
     def source(self, chunk: int) -> str | None:
         """The path that the chunk's first byte comes from."""
-    def digests(self, threads: int) -> bytearray:
-        """What a replay would give, with nothing written. Zero where not covered."""
-    def stream(self, staging: Staging, threads: int) -> Stream:
+    def digests(self, threads: int, poll: Callable[[], object] | None = None) -> bytearray:
+        """What a replay would give, with nothing written. Zero where not covered.
+
+        `poll` is called every 20 ms, and an exception from it ends the work.
+        """
+    def stream(self, staging: Staging, threads: int, direct: bool = True) -> Stream:
         """Gather the pieces into staging, in storage order."""
     def prefetch(self) -> Prefetch: ...
 

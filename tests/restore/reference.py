@@ -52,3 +52,22 @@ def held(tensors):
         name: (storage.data_ptr(), ctypes.string_at(storage.data_ptr(), storage.nbytes()))
         for name, storage in storages.items()
     }
+
+
+def gathered(file, size, pieces):
+    """What the pieces make of one storage: each chunk's bytes, or `None` unless they tile it."""
+    data, writes = bytearray(size), [[] for _ in range(0, size, CHUNK)]
+    for _, offset, _, start, nbytes, rows, file_step, step in set(pieces):
+        for row in range(rows):
+            at = start + row * step
+            data[at : at + nbytes] = file[offset + row * file_step :][:nbytes]
+            for chunk in range(at // CHUNK, -(-(at + nbytes) // CHUNK)):
+                writes[chunk].append(
+                    (max(at, chunk * CHUNK), min(at + nbytes, (chunk + 1) * CHUNK))
+                )
+    chunks = []
+    for at, spans in zip(range(0, size, CHUNK), map(sorted, writes), strict=True):
+        starts, ends = [start for start, _ in spans], [end for _, end in spans]
+        is_tiled = [*starts, min(at + CHUNK, size)] == [at, *ends]
+        chunks.append(bytes(data[at : at + CHUNK]) if is_tiled else None)
+    return chunks

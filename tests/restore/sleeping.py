@@ -1,10 +1,10 @@
 """What a level-2 sleep does with a model's tensors, without an engine."""
 
+from fastreload.restore.hints import Hint
 from fastreload.restore.image import Labels
 from fastreload.restore.snapshot import Verbatim, take
 from fastreload.restore.storages import Storages
 from fastreload.restore.store import Store
-from fastreload.restore.trace import Hint
 
 CACHE = Labels("model", "target", 0, updates=False)
 UPDATES = Labels("model", "target", 0, updates=True)

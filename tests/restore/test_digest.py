@@ -63,8 +63,8 @@ def test_a_plans_digests_agree_with_the_reference(tmp_path, storages, expected, 
     catalog, pieces = opened(path), []
     for number, entry in enumerate(catalog.entries):
         cut = entry.nbytes // 3
-        pieces.append((0, entry.offset, number, 0, cut))
-        pieces.append((0, entry.offset + cut, number, cut, entry.nbytes - cut))
+        pieces.append((0, entry.offset, number, 0, cut, 1, 0, 0))
+        pieces.append((0, entry.offset + cut, number, cut, entry.nbytes - cut, 1, 0, 0))
     plan = _core.Plan(catalog.core, [data.nbytes for data in storages], pieces)
     if not cached:
         evict(path)

@@ -39,7 +39,7 @@ def test_the_core_takes_only_flat_bytes(host, storage):
 @pytest.mark.parametrize("sizes", [[99], [101], [], [100, 100]])
 def test_a_replay_into_storages_of_other_sizes_is_refused(tmp_path, host, sizes):
     catalog = opened(write(tmp_path / "model.safetensors", {"a": noise(100)}))
-    plan = _core.Plan(catalog.core, [100], [(0, catalog.entries[0].offset, 0, 0, 100)])
+    plan = _core.Plan(catalog.core, [100], [(0, catalog.entries[0].offset, 0, 0, 100, 1, 0, 0)])
     storages = [torch.zeros(size, dtype=torch.uint8) for size in sizes]
     with pytest.raises(ValueError, match="plan's sizes"):
         host.replay([(plan, storages)])

@@ -10,9 +10,9 @@ import torch
 from fastreload.device import Limits
 from fastreload.device.cuda import Cuda
 from fastreload.device.host import Host
+from fastreload.restore.hints import Hint
 from fastreload.restore.snapshot import replay, restore
 from fastreload.restore.storages import Storages
-from fastreload.restore.trace import Hint
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from restore.late import LateRuntime

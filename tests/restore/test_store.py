@@ -32,8 +32,8 @@ from fastreload.restore.image import Contents
 from restore.samples import noise
 from restore.sleeping import snapshot
 
-def write_half(contents, file, labels, write=Contents.write):
-    write(contents, file, labels)
+def write_half(contents, file, *rest, write=Contents.write):
+    write(contents, file, *rest)
     file.truncate(500_000)
     signal.raise_signal(signal.SIGSTOP)
 
@@ -204,3 +204,4 @@ def test_a_user_with_no_home_needs_a_folder_only_for_an_image(tmp_path, host, mo
     assert wakes(take(storages, digests, verbatim, Store(None, 1), CACHE), tensors, host)
     with pytest.raises(Error, match=r"no home folder.*cache_dir"):
         take(storages, digests, None, Store(None, 1), CACHE)
+    assert "no home folder" in Store(None, 1).check(1000)

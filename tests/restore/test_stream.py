@@ -151,3 +151,17 @@ def test_a_model_that_keeps_every_tensor_gets_no_copy_beyond_the_staging(tmp_pat
     copied = [t for t in kept.values() if not any(t.data_ptr() in pages for pages in lent)]
     assert sum(tensor.nbytes for tensor in copied) <= device.limits.staging_bytes
     assert described(kept) == described(tensors)
+
+
+@pytest.mark.parametrize("cached", [True, False])
+def test_ranks_that_take_slices_get_the_files_own_pages_and_no_copy(tmp_path, device, cached):
+    path = write(tmp_path / "model.safetensors", {"a": noise(5000)})
+    device.limits.local_ranks, catalog = 2, opened(path)
+    if not cached:
+        evict(path)
+    with stream([Feed(catalog, [0], Use.SLICE)], device) as [pairs]:
+        _, tensor = next(pairs)
+        maps = Path("/proc/self/maps").read_text().splitlines()
+        spans = [line.split()[0].split("-") for line in maps if line.endswith(str(path))]
+        assert any(int(start, 16) <= tensor.data_ptr() < int(end, 16) for start, end in spans)
+        assert torch.equal(tensor, noise(5000))

@@ -3,8 +3,9 @@
 import pytest
 import torch
 from fastreload import CheckpointError
+from fastreload.restore.hints import Hint
 from fastreload.restore.snapshot import replay
-from fastreload.restore.trace import Hint, storage_key, trace
+from fastreload.restore.trace import storage_key, trace
 from restore.reference import held
 from restore.samples import destroy, opened, write
 from restore.sleeping import snapshot
@@ -36,6 +37,11 @@ def test_fused_parts_and_row_slices_are_traced_to_their_bytes(catalog):
     assert (found.reads, found.written, found.sources) == ({K, Q}, {"p": 144}, {"p": {"k", "q"}})
 
 
+def test_a_slice_of_columns_is_one_hint(catalog):
+    found = watch(catalog, lambda p, tensors: p[:, :3].copy_(tensors["q"][:, 3:]), (4, 5))
+    assert found.hints == [Hint("q", 12, "p", 0, 12, rows=4, tensor_step=24, parameter_step=20)]
+
+
 def test_the_hints_let_a_replay_do_without_an_image(tmp_path, catalog, host):
     tensors = {"p": torch.empty(6, 6)}
     fuse(tensors["p"], TENSORS)
@@ -50,12 +56,11 @@ def test_the_hints_let_a_replay_do_without_an_image(tmp_path, catalog, host):
     ("shape", "dtype", "change"),
     [
         ((4, 6), torch.int32, lambda q: q),
-        ((4, 3), torch.float32, lambda q: q[:, 3:]),
         ((6, 4), torch.float32, lambda q: q.t()),
         ((4, 6), torch.float32, lambda q: q[0]),
         ((4, 6), torch.float32, lambda q: q * 2),
     ],
-    ids=["cast", "columns", "transposed", "broadcast", "computed"],
+    ids=["cast", "transposed", "broadcast", "computed"],
 )
 def test_bytes_that_change_on_the_way_are_read_but_give_no_hint(catalog, shape, dtype, change):
     found = watch(catalog, lambda p, tensors: p.copy_(change(tensors["q"])), shape, dtype)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from fastreload import _core
+from fastreload import _core, machine
 from fastreload.checkpoint.catalog import Catalog
 
 STAGING_BYTES = 256 << 20
@@ -38,17 +38,22 @@ def checked_staging_bytes(value: object) -> int:
     return value
 
 
-@dataclass(frozen=True)
 class Limits:
     """What one process may use."""
 
-    staging_bytes: int = STAGING_BYTES
-    #: Processes on this host that read at the same time.
-    local_ranks: int = 1
+    def __init__(
+        self, staging_bytes: int = STAGING_BYTES, local_ranks: int = 1, threads: int | None = None
+    ) -> None:
+        self.staging_bytes = staging_bytes
+        #: Processes on this host that read at the same time.
+        self.local_ranks = local_ranks
+        #: How many copy at once. Unless it is given, it is this process's share of the cores.
+        self.threads = threads or min(machine.cores_for_one_of(local_ranks), _MAX_THREADS)
 
     @property
-    def threads(self) -> int:
-        return min(max(_core.cores() // self.local_ranks, 1), _MAX_THREADS)
+    def direct(self) -> bool:
+        """Whether reads may bypass the page cache, through which ranks share each page."""
+        return self.local_ranks == 1
 
 
 @dataclass
@@ -87,8 +92,7 @@ class Device(ABC):
         """One for each chunk of each storage, once earlier writes have finished."""
 
     def _reader(self, catalog: Catalog) -> _core.Reader:
-        # Ranks that stream the same bytes share them through the page cache.
-        return _core.Reader(catalog.core, self.limits.threads, self.limits.local_ranks == 1)
+        return _core.Reader(catalog.core, self.limits.threads, self.limits.direct)
 
     def _staging(self, share: float, wanted: int) -> _core.Staging:
         # Four times what is wanted still holds it in one batch.

@@ -27,7 +27,7 @@ class Host(Device):
 
     def replay(self, plans: Sequence[tuple[_core.Plan, Sequence[torch.Tensor]]]) -> list[Replayed]:
         placed = [(plan, memory.capsules(storages)) for plan, storages in plans]
-        done = _core.replay(placed, self.limits.threads)
+        done = _core.replay(placed, self.limits.threads, self.limits.direct)
         return [Replayed(memory.words(packed), uncached_bytes) for packed, uncached_bytes in done]
 
     def digests(self, storages: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -4,7 +4,7 @@ import ctypes
 import hashlib
 import mmap
 from collections.abc import Generator, Sequence
-from typing import Any, BinaryIO, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
@@ -86,6 +86,13 @@ def words(packed: bytearray) -> torch.Tensor:
     return torch.frombuffer(packed, dtype=torch.int64)
 
 
+def covered(plan: _core.Plan) -> torch.Tensor:
+    """Mark the chunks that the plan fills."""
+    if not (marks := bytearray(plan.covered())):
+        return torch.empty(0, dtype=torch.bool, device="cpu")
+    return torch.frombuffer(marks, dtype=torch.bool)
+
+
 def capsules(storages: Sequence[torch.Tensor]) -> list[Any]:
     """Storages as the core takes them: each capsule has the length, and keeps the memory alive."""
     return list(map(to_dlpack, storages))
@@ -105,14 +112,6 @@ def fingerprint(tensor: torch.Tensor) -> int:
     for part in data.split(_PART_BYTES):
         summary.update(_core.digest_memory(capsules([part.cpu()]), 1))
     return int.from_bytes(summary.digest()[:8], "little") >> 1
-
-
-def write(file: BinaryIO, data: torch.Tensor) -> None:
-    """Write flat bytes from any device."""
-    for part in data.split(_PART_BYTES):
-        host = part.cpu().contiguous()
-        # A tensor offers no buffer, and NumPy may be absent.
-        file.write((ctypes.c_ubyte * host.nbytes).from_address(host.data_ptr()))
 
 
 def tensors(stream: _core.Stream, entries: list[Entry]) -> Generator[torch.Tensor, None, None]:
@@ -135,12 +134,18 @@ class Lazy:
     def of(cls, catalog: Catalog) -> "Lazy":
         return cls(_core.Reader(catalog.core, threads=1, direct=False))
 
+    def raw(self, entry: Entry) -> torch.Tensor:
+        return raw(self._file(entry.file), entry.offset, entry.nbytes)
+
     def tensor(self, entry: Entry) -> torch.Tensor:
-        if entry.file not in self._files:
-            self._files[entry.file] = self._reader.lend(entry.file).buffer()
         dtype, shape = layout(entry)
         if not entry.nbytes:
             return torch.empty(shape, dtype=dtype, device="cpu")
         # Left unaligned if it is: a copy would read it, and it is rarely read at all.
-        memory, count = self._files[entry.file], entry.nbytes // dtype.itemsize
+        memory, count = self._file(entry.file), entry.nbytes // dtype.itemsize
         return torch.frombuffer(memory, dtype=dtype, count=count, offset=entry.offset).view(shape)
+
+    def _file(self, number: int) -> Buffer:
+        if number not in self._files:
+            self._files[number] = self._reader.lend(number).buffer()
+        return self._files[number]

@@ -1,6 +1,7 @@
 """`--load-format fastreload`, and the search for the files that any load format has read."""
 
 import copy
+import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,6 +16,7 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
 
 from fastreload import device as devices
+from fastreload import machine
 from fastreload.checkpoint.catalog import Catalog
 from fastreload.checkpoint.files import INDEX, MISTRAL_INDEX, Location
 from fastreload.checkpoint.split import is_draft_name
@@ -64,8 +66,18 @@ def limits_of(options: Options, vllm_config: Any) -> devices.Limits:
     if vllm_config is None:
         return devices.Limits(options.staging_bytes)
     parallel = vllm_config.parallel_config
-    engines = max(parallel.data_parallel_size_local, 1)
-    return devices.Limits(options.staging_bytes, parallel.local_world_size * engines)
+    if parallel.distributed_executor_backend == "external_launcher":
+        # Its world includes the replicas and the other hosts. torchrun says how many are here.
+        if (here := os.environ.get("LOCAL_WORLD_SIZE", "")).isdecimal():
+            return devices.Limits(options.staging_bytes, max(int(here), 1))
+        ranks = parallel.local_world_size
+    elif parallel.data_parallel_size > 1 or parallel.enable_elastic_ep:
+        ranks = parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
+    else:
+        # A replica of a dense model is told that it is alone. Only this field keeps the count.
+        ranks = parallel.local_world_size * (getattr(parallel, "elastic_ep_max_dp_size", 1) or 1)
+    # Under Ray those counts include other hosts, but each rank here has a GPU of its own.
+    return devices.Limits(options.staging_bytes, min(ranks, machine.gpus() or ranks))
 
 
 def origin(model: torch.nn.Module, config: Any, load_config: Any, since_ns: int) -> Origin:

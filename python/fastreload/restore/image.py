@@ -12,10 +12,11 @@ import torch
 from fastreload import _core
 from fastreload._core import CHUNK
 from fastreload.checkpoint.catalog import Catalog, Entry
-from fastreload.device import memory
+from fastreload.device import saving
 from fastreload.errors import CheckpointError
 from fastreload.restore import manifest as manifests
 from fastreload.restore.manifest import VERSION, VERSION_KEY, VERSIONS, Labels, Manifest, Storage
+from fastreload.restore.stop import Poll, never
 from fastreload.restore.storages import Storages
 
 __all__ = ["Contents", "Labels", "Run", "Stored", "read"]
@@ -88,18 +89,20 @@ class Contents:
         described = json.dumps([VERSION, runs, self._manifest().encode()])
         self.key = hashlib.sha256(described.encode()).hexdigest()[:32]
 
-    def write(self, file: BinaryIO, labels: Labels) -> None:
+    def write(self, file: BinaryIO, labels: Labels, threads: int = 1, poll: Poll = never) -> None:
         metadata = manifests.metadata(labels, self._manifest().encode(), self._checkpoint)
         header: dict[str, object] = {"__metadata__": metadata}
-        offset = 0
+        offset, placed = 0, []
         for (name, start), run in self.runs.items():
+            placed.append((offset, self.storages.data[run.storage][start : start + run.nbytes]))
             span = [offset, offset := offset + run.nbytes]
             header[f"{name}@{start}"] = {"dtype": "U8", "shape": [run.nbytes], "data_offsets": span}
         text = json.dumps(header).encode()
         text += b" " * (-(8 + len(text)) % _PAGE)
         file.write(len(text).to_bytes(8, "little") + text)
-        for storage, start, nbytes in self.runs.values():
-            memory.write(file, self.storages.data[storage][start : start + nbytes])
+        file.flush()
+        first = 8 + len(text)
+        saving.write(file.fileno(), ((first + at, data) for at, data in placed), threads, poll)
 
     def plan(self, image: Catalog) -> _core.Plan:
         """Return the plan that reads these contents from an image. Its bytes are not checked."""
@@ -108,7 +111,9 @@ class Contents:
         is_like = found == {place: run.nbytes for place, run in self.runs.items()}
         if not is_like or stored.manifest != self._manifest():
             raise CheckpointError(f"{image} is not the image that was saved; restore that file.")
-        pieces = [(0, entry.offset, *self.runs[place]) for place, entry in stored.runs.items()]
+        pieces = [
+            (0, entry.offset, *self.runs[place], 1, 0, 0) for place, entry in stored.runs.items()
+        ]
         return _core.Plan(image.core, self.storages.sizes, pieces)
 
     def _manifest(self) -> Manifest:

@@ -1,85 +1,26 @@
 """The replay route: note where a model's live bytes can be read from, and put them back."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from threading import Event
 from typing import NamedTuple
 
 import torch
 
 from fastreload import _core
-from fastreload.checkpoint.catalog import Catalog
 from fastreload.device import Device
-from fastreload.device.memory import words
-from fastreload.errors import CheckpointError, sentence, some
+from fastreload.device.memory import covered
+from fastreload.errors import sentence, some
 from fastreload.restore.image import Contents, Labels
-from fastreload.restore.storages import Storages, address
+from fastreload.restore.stop import Stopped, poll_of
+from fastreload.restore.storages import Storages
 from fastreload.restore.store import Image, Store
-from fastreload.restore.trace import Hint
+from fastreload.restore.verbatim import Verbatim
+
+__all__ = ["Restored", "Snapshot", "Stopped", "Verbatim", "estimate", "replay", "restore", "take"]
 
 logger = logging.getLogger("vllm.fastreload")
-
-
-def _covered(plan: _core.Plan) -> torch.Tensor:
-    return torch.tensor(plan.covered(), dtype=torch.bool, device="cpu")
-
-
-class Verbatim:
-    """The chunks that a checkpoint seems to hold as they are in memory, and their digests there."""
-
-    def __init__(
-        self,
-        catalog: Catalog,
-        hints: Sequence[Hint],
-        parameters: Mapping[str, torch.Tensor],
-        storages: Storages,
-        device: Device,
-    ) -> None:
-        self.catalog, self._sizes = catalog, storages.sizes
-        self._pieces: list[tuple[str, int, int, int, int]] = []
-        for tensor, tensor_start, name, start, nbytes in hints:
-            parameter = parameters.get(name)
-            storage = None if parameter is None else storages.numbers.get(address(parameter))
-            if parameter is not None and storage is not None:
-                start += int(parameter.storage_offset()) * parameter.itemsize
-                if start + nbytes <= storages.sizes[storage]:
-                    self._pieces.append((tensor, tensor_start, storage, start, nbytes))
-        self.plan = self.plan_from(catalog)
-        self._threads, self._covered = device.limits.threads, _covered(self.plan)
-        #: The files' time stamps when they last gave these digests.
-        self._stamps = catalog.core.stamps()
-        self._digests = words(self.plan.digests(self._threads))
-
-    def plan_from(self, catalog: Catalog) -> _core.Plan:
-        """By name, so that it finds the same tensors in files that were saved anew."""
-        entries = {entry.name: entry for entry in catalog.entries}
-        pieces = [
-            (entry.file, entry.offset + start, storage, at, nbytes)
-            for tensor, start, storage, at, nbytes in self._pieces
-            if (entry := entries.get(tensor)) and start + nbytes <= entry.nbytes
-        ]
-        return _core.Plan(catalog.core, self._sizes, pieces)
-
-    def matching(self, digests: torch.Tensor) -> torch.Tensor:
-        return self._covered & (self._digests == digests)
-
-    def is_sound(self) -> bool:
-        """Whether the open files give the same digests, wherever they are. This reads them."""
-        try:
-            stamps = self.catalog.core.stamps()
-            is_same = torch.equal(words(self.plan.digests(self._threads)), self._digests)
-        except CheckpointError:
-            return False
-        self._stamps = stamps if is_same else []
-        return is_same
-
-    def is_current(self) -> bool:
-        """The same answer, but the files are read only if their time stamps have moved."""
-        with suppress(CheckpointError):
-            if self.catalog.core.stamps() == self._stamps:
-                return True
-        return self.is_sound()
 
 
 @dataclass(frozen=True)
@@ -93,6 +34,8 @@ class Snapshot:
     image: Image | None
     #: The chunks to put back.
     wanted: torch.Tensor
+    #: The storages that it cannot give, since there was no store. No chunk of them is wanted.
+    lacking: frozenset[int] = frozenset()
 
     def without(self, storages: Collection[int]) -> "Snapshot":
         if not storages:
@@ -116,7 +59,7 @@ class Snapshot:
     def problem(self, digests: torch.Tensor) -> str | None:
         """`None` if a replay that gave these digests put back every wanted chunk."""
         # Where a plan has a gap, its digest means nothing and could be the right one by chance.
-        wrong = self.wanted & ~(_covered(self.plan) & (digests == self.digests))
+        wrong = self.wanted & ~(covered(self.plan) & (digests == self.digests))
         if not wrong.any():
             return None
         names = self.storages.names_in(self.storages.holding(wrong))
@@ -136,42 +79,60 @@ class Restored(NamedTuple):
     cold: list[_core.Plan]
 
 
+def estimate(
+    verbatim: Verbatim | None, storages: Storages, *, skipped: Collection[int] = ()
+) -> int:
+    """Return the bytes that an image will at least have. This reads no file."""
+    rest = ~storages.chunks_of(skipped)
+    return storages.nbytes_of(rest & ~covered(verbatim.plan) if verbatim else rest)
+
+
 def take(
     storages: Storages,
     digests: torch.Tensor,
     verbatim: Verbatim | None,
-    store: Store,
+    store: Store | None,
     labels: Labels,
     earlier: Snapshot | None = None,
     *,
     skipped: Collection[int] = (),
+    stop: Event | None = None,
 ) -> Snapshot:
     """Save whatever the checkpoint lacks in an image, unless `earlier` already has it.
 
-    The `skipped` storages are neither saved nor put back.
+    With no `store`, nothing is written, and each storage that the checkpoint does not hold
+    wholly is `lacking`. The `skipped` storages are neither saved, put back nor lacking.
+    It raises `Stopped` soon after `stop` is set.
     """
-    wanted = ~storages.chunks_of(skipped)
-    if verbatim and not verbatim.is_current():
+    poll, wanted, lacking = poll_of(stop), ~storages.chunks_of(skipped), frozenset[int]()
+    poll()
+    if verbatim and not verbatim.is_current(poll):
         verbatim = None
+    matching = verbatim.matching(digests) if verbatim else torch.zeros_like(wanted)
+    if store is None:
+        lacking = frozenset(storages.holding(wanted & ~matching))
+        wanted &= ~storages.chunks_of(lacking)
+    rest = wanted & ~matching
+    # The other members of a save count on this image, even if it has nothing but its manifest.
+    needs_image = store is not None and (bool(rest.any()) or labels.updates)
     if (
         earlier
         and earlier.verbatim is verbatim
         and earlier.storages is storages
+        and earlier.lacking == lacking
         and torch.equal(earlier.digests, digests)
         and torch.equal(earlier.wanted, wanted)
-        and (earlier.image.will_do(labels) if earlier.image else not labels.updates)
+        and (store and earlier.image.will_do(labels) if earlier.image else not needs_image)
     ):
         return earlier
-    plan, rest, image = _core.Plan(None, storages.sizes, []), wanted, None
+    plan, image = _core.Plan(None, storages.sizes, []), None
     if verbatim:
-        matching = wanted & verbatim.matching(digests)
-        plan, rest = verbatim.plan.only(matching.tolist()), wanted & ~matching
-    # The other members of a save count on this image, even if it has nothing but its manifest.
-    if rest.any() or labels.updates:
+        plan = verbatim.plan.only((wanted & matching).tolist())
+    if store and needs_image:
         contents = Contents(storages, rest, digests, verbatim.catalog if verbatim else None)
-        image = store.save(contents, labels, earlier.image if earlier else None)
+        image = store.save(contents, labels, earlier.image if earlier else None, poll)
         plan = plan.join(image.plan)
-    return Snapshot(storages, digests, plan, verbatim, image, wanted)
+    return Snapshot(storages, digests, plan, verbatim, image, wanted, lacking)
 
 
 def restore(snapshots: Sequence[Snapshot], device: Device) -> Restored:

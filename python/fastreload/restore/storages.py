@@ -61,5 +61,10 @@ class Storages:
         wanted = torch.tensor(list(storages), dtype=torch.int64, device="cpu")
         return torch.isin(self._owners, wanted)
 
+    def nbytes_of(self, chunks: torch.Tensor) -> int:
+        """Count the bytes of the chunks that are true in `chunks`."""
+        marks, ends = chunks.tolist(), zip(self.first_chunks[1:], self.sizes, strict=True)
+        return sum(marks) * CHUNK - sum(-size % CHUNK for end, size in ends if marks[end - 1])
+
     def names_in(self, storages: Iterable[int]) -> list[str]:
         return [name for number in storages for name in self.names[number]]

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator
@@ -14,9 +15,12 @@ import torch
 from fastreload.checkpoint.catalog import Catalog
 from fastreload.checkpoint.files import Location
 from fastreload.device.memory import words
-from fastreload.errors import CheckpointError, WakeError
+from fastreload.errors import CheckpointError, Error, WakeError
 from fastreload.restore import cache
 from fastreload.restore.image import Contents, Labels
+from fastreload.restore.stop import Poll, never
+
+_CURE = "make room there, or set cache_dir to another folder."
 
 
 class Image:
@@ -39,11 +43,11 @@ class Image:
             self.plan = contents.plan(self.catalog)
             self._unlock = weakref.finalize(self, stack.pop_all().close)
 
-    def is_sound(self) -> bool:
+    def is_sound(self, poll: Poll = never) -> bool:
         """Whether the open file holds the contents, wherever it is now. This reads it through."""
         chunks, digests = self.contents.chunks, self.contents.digests
         try:
-            found = words(self.plan.digests(self._threads))
+            found = words(self.plan.digests(self._threads, poll))
             self.was_sound = torch.equal(found[chunks], digests[chunks])
         except CheckpointError:
             self.was_sound = False
@@ -89,17 +93,40 @@ class Store:
         """With no `folder`, the default one is looked up once there is an image to save."""
         self._folder, self._threads = folder, threads
 
-    def save(self, contents: Contents, labels: Labels, earlier: Image | None = None) -> Image:
+    @property
+    def folder(self) -> Path:
+        """Where images go. It raises `Error` if none was given and the user has no home."""
+        return self._folder or cache.default_folder()
+
+    def check(self, nbytes: int) -> str | None:
+        """Say why an image of this size could not be saved now, if so. This leaves no trace."""
+        try:
+            folder = self.folder
+        except Error as error:
+            return str(error)
+        try:
+            nearest = next(path for path in (folder, *folder.parents) if path.exists())
+            with tempfile.TemporaryFile(dir=nearest):
+                free = shutil.disk_usage(nearest).free
+        except OSError as error:
+            return _refusal(nbytes, folder, f"{error.strerror}; {_CURE}")
+        if free < nbytes:
+            return _refusal(nbytes, folder, f"only {free:,} bytes are free; {_CURE}")
+        return None
+
+    def save(
+        self, contents: Contents, labels: Labels, earlier: Image | None = None, poll: Poll = never
+    ) -> Image:
         """Return a verified image. One that holds updates is on the disk itself by then.
 
         If `earlier` has the same contents, they are neither written nor read again.
         """
-        folder = self._folder or cache.default_folder()
+        folder = self.folder
         path = folder / f"{'updates' if labels.updates else 'cache'}-{contents.key}{cache.IMAGE}"
         try:
             with ExitStack() as on_failure:
-                image = self._adopt(path, contents, labels, earlier)
-                image = image or self._write(path, contents, labels)
+                image = self._adopt(path, contents, labels, poll, earlier)
+                image = image or self._write(path, contents, labels, poll)
                 on_failure.callback(image.release)
                 if labels.updates:
                     image.put_labels_on_disk()
@@ -108,17 +135,16 @@ class Store:
                 return image
         except (OSError, CheckpointError) as error:
             nbytes = sum(run.nbytes for run in contents.runs.values())
-            cause = (
-                f"{error.strerror}; make room there, or set cache_dir to another folder."
-                if isinstance(error, OSError)
-                else error
-            )
-            raise WakeError(
-                f"An image of {nbytes:,} bytes cannot be saved in {str(folder)!r}: {cause}"
-            ) from error
+            cause = f"{error.strerror}; {_CURE}" if isinstance(error, OSError) else str(error)
+            raise WakeError(_refusal(nbytes, folder, cause)) from error
 
     def _adopt(
-        self, path: Path, contents: Contents, labels: Labels, earlier: Image | None = None
+        self,
+        path: Path,
+        contents: Contents,
+        labels: Labels,
+        poll: Poll,
+        earlier: Image | None = None,
     ) -> Image | None:
         """Return the image that is already at `path`, if there is a sound one."""
         try:
@@ -127,34 +153,41 @@ class Store:
             return None
         if earlier and earlier.catalog.is_same(image.catalog):
             image.was_sound = earlier.was_sound
-        if image.was_sound or image.is_sound():
-            return image
-        image.release()
-        return None
+        with ExitStack() as unless_sound:
+            unless_sound.callback(image.release)
+            if not (image.was_sound or image.is_sound(poll)):
+                return None
+            unless_sound.pop_all()
+        return image
 
-    def _write(self, path: Path, contents: Contents, labels: Labels) -> Image:
+    def _write(self, path: Path, contents: Contents, labels: Labels, poll: Poll) -> Image:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         cache.remove_abandoned(path.parent)
         with _partial(path) as (partial, file):
-            contents.write(file, labels)
-            file.flush()
+            contents.write(file, labels, self._threads, poll)
             if labels.updates:
                 os.fsync(file)
             if not _link(partial, path):
                 # Another engine may have been quicker, and its lock and labels are on its file.
-                if image := self._adopt(path, contents, labels):
+                if image := self._adopt(path, contents, labels, poll):
                     return image
                 partial.replace(path)
             partial.unlink(missing_ok=True)
             # The writer's lock keeps a prune away until the image has its own.
             image = Image(path, contents, labels, self._threads)
-        if not image.is_sound():
-            image.retire()
-            raise CheckpointError(
-                f"{str(path)!r} does not read back as the weights were; check the disk, and that "
-                "nothing writes to the weights during a sleep."
-            )
+        with ExitStack() as unless_sound:
+            unless_sound.callback(image.retire)
+            if not image.is_sound(poll):
+                raise CheckpointError(
+                    f"{str(path)!r} does not read back as the weights were; check the disk, and "
+                    "that nothing writes to the weights during a sleep."
+                )
+            unless_sound.pop_all()
         return image
+
+
+def _refusal(nbytes: int, folder: Path, cause: str) -> str:
+    return f"An image of {nbytes:,} bytes cannot be saved in {str(folder)!r}: {cause}"
 
 
 @contextmanager

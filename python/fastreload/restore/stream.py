@@ -8,6 +8,7 @@ import torch
 
 from fastreload.checkpoint.catalog import Catalog
 from fastreload.device import Delivery, Device, Use
+from fastreload.device.host import Host
 from fastreload.device.memory import Lazy
 
 
@@ -63,8 +64,11 @@ def stream(
         for feed, order in zip(feeds, orders, strict=True):
             # A quarter is shared evenly, so that a small drafter still has large batches.
             share = 0.75 * feed.bytes_read / total + 0.25 / len(feeds)
+            # Of the files' own pages, each rank copies only its slice. Staging would copy them all.
+            is_sliced = feed.use is Use.SLICE and device.limits.local_ranks > 1
+            via = Host(device.limits) if is_sliced else device
             deliveries.append(
-                stack.enter_context(device.receive(feed.catalog, order, feed.use, share))
+                stack.enter_context(via.receive(feed.catalog, order, feed.use, share))
             )
         try:
             # Closed here, since loaders leave them in cycles, where they would hold the staging.

@@ -14,6 +14,7 @@ from fastreload import _core
 from fastreload.checkpoint.catalog import Catalog
 from fastreload.device.memory import Lazy
 from fastreload.errors import CheckpointError, sentence
+from fastreload.restore.hints import Hint, Rows, rows_of
 
 Pair = tuple[str, torch.Tensor]
 Load = Callable[[Iterable[Pair]], object]
@@ -51,8 +52,8 @@ class Write(NamedTuple):
     nbytes: int
     #: The part of the tensor that is copied there, the number that fills it, or `None`.
     source: View | float | None
-    #: If both sides are one run of the same bytes, where it starts in the tensor.
-    verbatim_from: int | None
+    #: The tensor's bytes that arrive as they are.
+    verbatim: tuple[Rows, ...]
 
 
 @dataclass
@@ -197,31 +198,20 @@ class _Watcher(TorchDispatchMode):
         self, target: torch.Tensor, source: torch.Tensor | float | None, read: list[int]
     ) -> None:
         place: View | float | None = None if isinstance(source, torch.Tensor) else source
-        start = None
+        verbatim: tuple[Rows, ...] = ()
         if isinstance(source, torch.Tensor):
             # Raises what the real copy would.
             source = source if source.shape == target.shape else source.expand(target.shape)
             if read and source.dtype == self._pairs[read[0]][1].dtype:
                 place = View.of(source)
-            is_run = source.is_contiguous() and target.is_contiguous()
-            if read and is_run and source.dtype == target.dtype:
-                start = int(source.storage_offset()) * source.itemsize
+            if read and source.dtype == target.dtype:
+                verbatim = tuple(rows_of(source, target))
         name = self._parameters.get(key := storage_key(target))
         if name or key in self._live:
             self._note_read(read, is_computed=not (name and isinstance(place, View)))
         if name and self.current is not None:
-            write = Write(name, View.of(target), target.dtype, target.nbytes, place, start)
+            write = Write(name, View.of(target), target.dtype, target.nbytes, place, verbatim)
             self.effects[self.current].writes.append(write)
-
-
-class Hint(NamedTuple):
-    """Bytes that a load copies verbatim from a checkpoint's tensor to a parameter."""
-
-    tensor: str
-    tensor_start: int
-    parameter: str
-    parameter_start: int
-    nbytes: int
 
 
 @dataclass
@@ -266,13 +256,11 @@ def trace(
             if not any(isinstance(write.source, View) for write in effect.writes):
                 found.uncopied.add(entry.name)
         for write in effect.writes:
-            name, target, dtype, nbytes, source, start = write
+            name, _, _, nbytes, source, verbatim = write
             found.sources[name].add(entry.name)
             if isinstance(source, View) and nbytes and not effect.is_computed:
                 found.samples[name] = number, write
-            if start is not None:
-                at = target.offset * dtype.itemsize
-                found.hints.append(Hint(entry.name, start, name, at, nbytes))
+            found.hints += [Hint(entry.name, rows[0], name, *rows[1:]) for rows in verbatim]
     return found
 
 

@@ -3,16 +3,17 @@
 use std::ops::Range;
 
 use crate::read::aligned;
+use crate::region::Region;
 use crate::{Catalog, Error, Plan, Result};
 
 /// Large enough to hide the cost of a hand-over, small enough to start the consumer early.
 const BATCH_BYTES: u64 = 8 << 20;
 
-/// A file range and its place in the block.
+/// A region of a file, and the place of its first row in the block.
 #[derive(Clone, Debug)]
 pub(crate) struct Extent {
     pub file: usize,
-    pub range: Range<u64>,
+    pub range: Region,
     pub at: u64,
 }
 
@@ -59,7 +60,7 @@ impl Batch {
                 let pages = aligned(&(offset..offset + len));
                 if !batches.last_mut().is_some_and(|last| last.grow(tensor.file, &pages, limit)) {
                     let size = pages.end - pages.start;
-                    let extents = vec![Extent { file: tensor.file, range: pages, at: 0 }];
+                    let extents = vec![Extent { file: tensor.file, range: pages.into(), at: 0 }];
                     batches.push(Self { items: vec![], size, extents, has_digests: false });
                 }
                 if let Some(batch) = batches.last_mut() {
@@ -77,7 +78,7 @@ impl Batch {
         let continues = (extent.range.start..=extent.range.end).contains(&pages.start);
         let fits = extent.file == file && continues && pages.end - extent.range.start <= limit;
         if fits {
-            extent.range.end = extent.range.end.max(pages.end);
+            extent.range = (extent.range.start..extent.range.end.max(pages.end)).into();
             self.size = extent.range.end - extent.range.start;
         }
         fits
@@ -86,28 +87,29 @@ impl Batch {
     /// Batches that gather a plan's pieces in storage order, so that device copies are large.
     pub fn of_plan(plan: &Plan, staging_bytes: usize) -> Vec<Self> {
         let limit = limit(staging_bytes);
-        let empty = || Self { has_digests: true, ..Self::default() };
-        let (mut batches, mut batch) = (vec![], empty());
-        for piece in &plan.pieces {
-            let mut done = 0;
-            while done < piece.len {
-                let len = (piece.len - done).min(limit - batch.size);
-                let (offset, start, at) = (piece.offset + done, piece.at + done, batch.size);
-                batch.extents.push(Extent { file: piece.file, range: offset..offset + len, at });
-                match batch.items.last_mut() {
-                    Some(last) if (last.owner, last.start + last.len) == (piece.storage, start) => {
-                        last.len += len;
-                    }
-                    _ => batch.items.push(Item { owner: piece.storage, start, at, len }),
+        let mut batches: Vec<Self> = vec![];
+        // Each item as a window of its storage, and its batch and place there.
+        let (mut windows, mut places) = (vec![], vec![]);
+        for (owner, Range { mut start, end }) in plan.windows(&plan.covered()) {
+            while start < end {
+                if batches.last().is_none_or(|last| last.size == limit) {
+                    batches.push(Self { has_digests: true, ..Self::default() });
                 }
+                let number = batches.len() - 1;
+                let batch = &mut batches[number];
+                let (at, len) = (batch.size, (end - start).min(limit - batch.size));
+                batch.items.push(Item { owner, start, at, len });
+                windows.push((owner, start..start + len));
+                places.push((number, at));
                 batch.size += len;
-                done += len;
-                if batch.size == limit {
-                    batches.push(std::mem::replace(&mut batch, empty()));
-                }
+                start += len;
             }
         }
-        batches.extend((batch.size > 0).then_some(batch));
+        for (window, part) in plan.cut(&windows) {
+            let (batch, at) = places[window];
+            let at = at + part.at - windows[window].1.start;
+            batches[batch].extents.push(Extent { file: part.file, range: Region::from(&part), at });
+        }
         batches
     }
 }

@@ -12,7 +12,7 @@ use crate::parallel::{self, Poll};
 pub const CHUNK: u64 = 256 << 10;
 
 const COLUMNS: usize = 16;
-const ROW: usize = 8 * COLUMNS;
+pub(crate) const ROW: usize = 8 * COLUMNS;
 const ROW_KEYS: usize = 2 * CHUNK as usize / ROW;
 /// A constant term, then one key for the length and one for each half of each sum.
 const FOLD_KEYS: usize = 2 + 4 * COLUMNS;
@@ -32,7 +32,7 @@ pub static KEYS: [u64; ROW_KEYS + 2 * FOLD_KEYS] = {
 };
 
 /// For each of the two passes, the sum of each column.
-type Sums = [[u64; COLUMNS]; 2];
+pub(crate) type Sums = [[u64; COLUMNS]; 2];
 
 /// The digest of one chunk.
 ///
@@ -41,22 +41,38 @@ type Sums = [[u64; COLUMNS]; 2];
 pub fn digest(chunk: &[u8]) -> u64 {
     assert!(chunk.len() <= CHUNK as usize);
     let (rows, tail) = chunk.as_chunks::<ROW>();
-    let (keys, _) = KEYS[..ROW_KEYS].as_chunks::<2>();
+    let keys = row_keys();
     let mut sums = sum_rows(rows, keys);
     if !tail.is_empty() {
         let mut row = [0; ROW];
         row[..tail.len()].copy_from_slice(tail);
         add_row(&mut sums, &row, &keys[rows.len()]);
     }
+    finish(&sums, chunk.len())
+}
+
+pub(crate) fn row_keys() -> &'static [[u64; 2]] {
+    KEYS[..ROW_KEYS].as_chunks().0
+}
+
+/// Adds the sums of other rows of the same chunk.
+pub(crate) fn merge(sums: &mut Sums, other: &Sums) {
+    for (sum, other) in sums.as_flattened_mut().iter_mut().zip(other.as_flattened()) {
+        *sum = sum.wrapping_add(*other);
+    }
+}
+
+/// The digest of a chunk of `len` bytes, from the sums of all its rows.
+pub(crate) fn finish(sums: &Sums, len: usize) -> u64 {
     let (low, high) = KEYS[ROW_KEYS..].split_at(FOLD_KEYS);
-    fold(&sums, chunk.len(), low) | fold(&sums, chunk.len(), high) << 32
+    fold(sums, len, low) | fold(sums, len, high) << 32
 }
 
 fn sum_rows(rows: &[[u8; ROW]], keys: &[[u64; 2]]) -> Sums {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") {
         // SAFETY: the processor has the feature.
-        return unsafe { sum_rows_avx2(rows, keys) };
+        return unsafe { avx2::sum_rows(rows, keys) };
     }
     sum_rows_portably(rows, keys)
 }
@@ -79,29 +95,56 @@ fn add_row(sums: &mut Sums, row: &[u8; ROW], keys: &[u64; 2]) {
 }
 
 #[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx2")]
-fn sum_rows_avx2(rows: &[[u8; ROW]], keys: &[[u64; 2]]) -> Sums {
+pub(crate) mod avx2 {
     use std::arch::x86_64::{
         __m256i, _mm256_add_epi32, _mm256_add_epi64, _mm256_mul_epu32, _mm256_set1_epi64x,
         _mm256_setzero_si256, _mm256_srli_epi64,
     };
     use std::mem::transmute;
 
-    let mut sums = [[_mm256_setzero_si256(); COLUMNS / 4]; 2];
-    for (row, keys) in rows.iter().zip(keys) {
-        // SAFETY: both types are 128 bytes of plain integers, and a copy needs no alignment.
-        let row = unsafe { transmute::<[u8; ROW], [__m256i; COLUMNS / 4]>(*row) };
-        for (sums, key) in sums.iter_mut().zip(keys) {
-            let key = _mm256_set1_epi64x(key.cast_signed());
-            for (sum, words) in sums.iter_mut().zip(row) {
-                let keyed = _mm256_add_epi32(words, key);
-                let product = _mm256_mul_epu32(keyed, _mm256_srli_epi64::<32>(keyed));
-                *sum = _mm256_add_epi64(*sum, product);
+    use super::{COLUMNS, ROW, Sums};
+
+    pub type Row = [__m256i; COLUMNS / 4];
+
+    /// The sums, in registers.
+    pub struct Vectors([Row; 2]);
+
+    impl Vectors {
+        #[target_feature(enable = "avx2")]
+        pub fn new() -> Self {
+            Self([[_mm256_setzero_si256(); COLUMNS / 4]; 2])
+        }
+
+        #[inline]
+        #[target_feature(enable = "avx2")]
+        pub fn add(&mut self, row: Row, keys: &[u64; 2]) {
+            for (sums, key) in self.0.iter_mut().zip(keys) {
+                let key = _mm256_set1_epi64x(key.cast_signed());
+                for (sum, words) in sums.iter_mut().zip(row) {
+                    let keyed = _mm256_add_epi32(words, key);
+                    let product = _mm256_mul_epu32(keyed, _mm256_srli_epi64::<32>(keyed));
+                    *sum = _mm256_add_epi64(*sum, product);
+                }
             }
         }
     }
-    // SAFETY: both types are 256 bytes of plain integers, in the same order.
-    unsafe { transmute::<[[__m256i; COLUMNS / 4]; 2], Sums>(sums) }
+
+    impl From<Vectors> for Sums {
+        fn from(vectors: Vectors) -> Self {
+            // SAFETY: both types are 256 bytes of plain integers, in the same order.
+            unsafe { transmute::<[Row; 2], Self>(vectors.0) }
+        }
+    }
+
+    #[target_feature(enable = "avx2")]
+    pub fn sum_rows(rows: &[[u8; ROW]], keys: &[[u64; 2]]) -> Sums {
+        let mut sums = Vectors::new();
+        for (row, keys) in rows.iter().zip(keys) {
+            // SAFETY: both types are 128 bytes of plain integers, and a copy needs no alignment.
+            sums.add(unsafe { transmute::<[u8; ROW], Row>(*row) }, keys);
+        }
+        sums.into()
+    }
 }
 
 /// Gives 32 bits.

@@ -1,11 +1,16 @@
 //! An open file, and whether it still is what it was.
 
 use std::fs;
-use std::io::ErrorKind;
+use std::io::{ErrorKind, IoSliceMut};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use rustix::io::{Errno, ReadWriteFlags, preadv2};
+
 use crate::{Error, Result};
+
+/// `FUSE_SUPER_MAGIC`, from statfs(2).
+const FUSE: rustix::fs::FsWord = 0x6573_5546;
 
 /// What tells one version of a file from another without reading it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,6 +101,27 @@ impl File {
     pub(crate) fn changed(&self) -> Error {
         let problem = "changed or became unreadable while in use; try again once it is complete";
         Error::file(&self.path, problem)
+    }
+
+    pub(crate) fn is_on_fuse(&self) -> bool {
+        rustix::fs::fstatfs(&self.handle).is_ok_and(|system| system.f_type == FUSE)
+    }
+
+    /// Whether the byte at `offset` can be read without waiting, which any reader may ask.
+    ///
+    /// `None` if the file system cannot say. Asking may start a read of a few pages.
+    pub(crate) fn is_cached(&self, offset: u64) -> Option<bool> {
+        let mut byte = [0];
+        match preadv2(
+            &self.handle,
+            &mut [IoSliceMut::new(&mut byte)],
+            offset,
+            ReadWriteFlags::NOWAIT,
+        ) {
+            Ok(_) => Some(true),
+            Err(Errno::AGAIN) => Some(false),
+            Err(_) => None,
+        }
     }
 
     pub(crate) fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<()> {

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use memmap2::{MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 
 use crate::sigbus::Watch;
 use crate::{Error, File, Result};
@@ -42,11 +42,38 @@ impl Mapping {
         self.watch.faulted()
     }
 
-    /// Judged from a few pages inside the range, or `None` if the kernel will not say.
-    pub fn is_cached(&self, range: &Range<u64>) -> Option<bool> {
-        let len = range.end - range.start;
-        let sampled = |eighth| is_resident(self.address(range.start + len * eighth / 8));
-        self.tells_residency.then(|| [1, 4, 7].into_iter().all(sampled))
+    /// Whether the page at `offset` is cached, or `None` if the kernel will not say.
+    pub fn is_cached(&self, offset: u64) -> Option<bool> {
+        self.tells_residency.then(|| is_resident(self.address(offset)))
+    }
+
+    /// Asks for faults to read a huge page's worth at once, and nothing beyond it.
+    ///
+    /// Returns whether they will, which they do not in a kernel without huge pages.
+    pub fn read_in_large_steps(&self) -> bool {
+        self.map.advise(Advice::HugePage).is_ok() && self.map.advise(Advice::Random).is_ok()
+    }
+
+    /// Maps the range's pages, reading those that are not cached. Returns whether it could.
+    pub fn populate(&self, range: &Range<u64>) -> bool {
+        let (start, len) = self.clipped(range);
+        self.map.advise_range(Advice::PopulateRead, start, len).is_ok()
+    }
+
+    /// Takes the range's pages out of this process's resident memory. They stay cached.
+    ///
+    /// # Safety
+    /// No part of the map may be lent, since a borrower's edits would be lost.
+    pub unsafe fn release(&self, range: &Range<u64>) {
+        let (start, len) = self.clipped(range);
+        // SAFETY: nobody has written to the pages, so a later read finds the same bytes.
+        drop(unsafe { self.map.unchecked_advise_range(UncheckedAdvice::DontNeed, start, len) });
+    }
+
+    /// The start and size of what the file has of the range.
+    fn clipped(&self, range: &Range<u64>) -> (usize, usize) {
+        let [start, end] = [range.start, range.end].map(|at| self.map.len().min(at as usize));
+        (start, end - start)
     }
 }
 

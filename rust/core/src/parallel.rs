@@ -12,7 +12,7 @@ use crate::{Error, Result};
 /// Called now and then on the waiting thread. An error stops the work.
 pub type Poll<'a> = &'a mut dyn FnMut() -> Result<()>;
 
-const POLL_EVERY: Duration = Duration::from_millis(50);
+const POLL_EVERY: Duration = Duration::from_millis(20);
 
 /// Hands each message to `take` until every sender is gone.
 pub(crate) fn drain<T>(

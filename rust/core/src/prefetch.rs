@@ -25,12 +25,17 @@ impl Prefetch {
             let reader = Reader::new(&files, ReadOptions { threads: THREADS, direct: false })?;
             let cut = |(file, range)| requests(range).map(move |request| (file, request));
             let jobs: Vec<_> = ranges.into_iter().flat_map(cut).collect();
-            parallel::map(&jobs, THREADS, &mut || Ok(()), |(file, range), scratch| {
-                if stopped.load(Relaxed) {
-                    return Err(Error::Interrupted);
-                }
-                reader.cache(*file, range, scratch)
-            })
+            parallel::map(
+                &jobs,
+                THREADS.min(reader.threads(false)),
+                &mut || Ok(()),
+                |(file, range), scratch| {
+                    if stopped.load(Relaxed) {
+                        return Err(Error::Interrupted);
+                    }
+                    reader.cache(*file, range, scratch)
+                },
+            )
         };
         // A failure costs only speed, and the read that matters reports it.
         let thread = parallel::builder().spawn(move || drop(run()));

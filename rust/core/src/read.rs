@@ -6,9 +6,10 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
-use std::{fs, io, ptr, slice};
+use std::{fs, io, slice};
 
 use crate::mapping::Mapping;
+use crate::region::Region;
 use crate::staging::Pages;
 use crate::{Block, File, Result, Stamp};
 
@@ -33,7 +34,8 @@ pub(crate) fn requests(range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
 pub struct ReadOptions {
     /// Cores that may copy at once.
     pub threads: usize,
-    /// Whether uncached bytes may bypass the page cache.
+    /// Whether uncached bytes may bypass the page cache. Processes that read the same bytes
+    /// must not let them, since it is the cache that makes one read of the disk serve all.
     pub direct: bool,
 }
 
@@ -51,6 +53,13 @@ impl Scratch {
 struct Source {
     file: Arc<File>,
     mapping: Arc<Mapping>,
+    /// A second map, which is never lent, for copying from and for filling the page cache.
+    own: OnceLock<Option<Mapping>>,
+    /// Asked for only once a page is missing, since the kernel then stops counting the map's
+    /// reads as a reason to keep pages cached.
+    reads_in_large_steps: OnceLock<bool>,
+    /// Its server fetches ahead only for a reader that goes in order, through the page cache.
+    is_on_fuse: bool,
     direct: OnceLock<Option<fs::File>>,
     direct_refused: AtomicBool,
     uncached_bytes: AtomicU64,
@@ -67,16 +76,7 @@ pub struct Reader {
 
 impl Reader {
     pub fn new(files: &[Arc<File>], options: ReadOptions) -> Result<Self> {
-        let source = |file: &Arc<File>| {
-            Ok(Source {
-                file: file.clone(),
-                mapping: Arc::new(Mapping::new(file)?),
-                direct: OnceLock::new(),
-                direct_refused: AtomicBool::new(!options.direct),
-                uncached_bytes: AtomicU64::new(0),
-                stamp: file.stamp,
-            })
-        };
+        let source = |file: &Arc<File>| Source::new(file, options, file.is_on_fuse());
         let sources = files.iter().map(source).collect::<Result<_>>()?;
         Ok(Self { sources, options })
     }
@@ -105,77 +105,101 @@ impl Reader {
     }
 
     pub(crate) fn is_cached(&self, file: usize, range: &Range<u64>) -> bool {
-        self.sources[file].mapping.is_cached(range) == Some(true)
+        self.sources[file].is_cached(range) == Some(true)
     }
 
-    /// Neither this nor `is_cached` holds where the kernel will not say.
-    fn is_uncached(&self, file: usize, range: &Range<u64>) -> bool {
-        self.sources[file].mapping.is_cached(range) == Some(false)
+    /// Whether the range is in the page cache, or would be after it was read.
+    pub(crate) fn uses_cache(&self, file: usize, range: &Range<u64>) -> bool {
+        self.sources[file].direct_refused.load(Relaxed) || self.is_cached(file, range)
     }
 
+    fn goes_direct(&self, file: usize, range: &Range<u64>) -> bool {
+        let source = &self.sources[file];
+        !source.direct_refused.load(Relaxed) && source.is_cached(range) == Some(false)
+    }
+
+    /// One thread keeps the reads in order, where that is wanted.
     pub(crate) fn threads(&self, all_cached: bool) -> usize {
-        self.options.threads.max(if all_cached { 1 } else { QUEUE_DEPTH })
+        if all_cached {
+            self.options.threads.max(1)
+        } else if self.sources.iter().any(|source| source.is_on_fuse) {
+            1
+        } else {
+            self.options.threads.max(QUEUE_DEPTH)
+        }
     }
 
-    /// The address of one uncached request's bytes, good until `scratch` is used again.
+    /// Calls `consume` with an address at which it may read one request's bytes.
     ///
-    /// `None` if they may be cached. They are then best taken with `copy`.
-    pub(crate) fn bounce(
+    /// If this then fails, what it read may have been zeros.
+    pub(crate) fn view(
         &self,
         file: usize,
         range: &Range<u64>,
         scratch: &mut Scratch,
-    ) -> Result<Option<usize>> {
+        consume: impl FnOnce(usize),
+    ) -> Result<()> {
         assert!(range.end - range.start <= REQUEST);
-        if !self.is_uncached(file, range) {
-            return Ok(None);
+        let source = &self.sources[file];
+        if !self.goes_direct(file, range)
+            && let Some(mapping) = source.mapped(range)
+        {
+            consume(mapping.address(range.start));
+            // SAFETY: this map is never lent.
+            unsafe { mapping.release(range) };
+            return if mapping.faulted() { Err(source.file.changed()) } else { Ok(()) };
         }
         let (whole, address) = (aligned(range), scratch.address()?);
         // SAFETY: scratch is this thread's own, and holds any request once aligned.
         unsafe { self.read_aligned(file, &whole, address)? };
-        Ok(Some(address + (range.start - whole.start) as usize))
+        consume(address + (range.start - whole.start) as usize);
+        Ok(())
     }
 
-    /// Reads through the page cache, which is faster than faulting a map in and copying from it.
+    /// Reads a region to `address`. A contiguous one may end in the file's last page.
     ///
     /// # Safety
-    /// As for `read`.
-    pub(crate) unsafe fn copy(
-        &self,
-        file: usize,
-        range: &Range<u64>,
-        address: usize,
-    ) -> Result<()> {
-        let file = &self.sources[file].file;
-        let len = range.end.min(file.stamp.size) - range.start;
-        // SAFETY: the caller vouches for it.
-        file.read_at(unsafe { slice::from_raw_parts_mut(address as _, len as usize) }, range.start)
-    }
-
-    /// Reads one request to `address`. An aligned range may end in the file's last page.
-    ///
-    /// # Safety
-    /// The caller must have the sole use of as many bytes at `address`.
+    /// The caller must have the sole use of the rows' places at `address`.
     pub(crate) unsafe fn read(
         &self,
         file: usize,
-        range: &Range<u64>,
+        region: &Region,
         address: usize,
         scratch: &mut Scratch,
     ) -> Result<()> {
-        let is_aligned = aligned(range) == *range && (address as u64).is_multiple_of(ALIGN);
-        // SAFETY: the caller vouches for the destination, and `bounce` for the source.
-        unsafe {
-            if is_aligned && self.is_uncached(file, range) {
-                return self.read_aligned(file, range, address);
+        region.requests().try_for_each(|(at, request)| {
+            // SAFETY: the request's places are among the region's.
+            unsafe { self.read_request(file, request, address + at as usize, scratch) }
+        })
+    }
+
+    /// # Safety
+    /// As for `read`.
+    unsafe fn read_request(
+        &self,
+        file: usize,
+        mut region: Region,
+        address: usize,
+        scratch: &mut Scratch,
+    ) -> Result<()> {
+        if region.is_contiguous() {
+            let source = &self.sources[file];
+            let is_aligned = aligned(&region) == *region && (address as u64).is_multiple_of(ALIGN);
+            if is_aligned && self.goes_direct(file, &region) {
+                // SAFETY: the caller vouches for the destination, and both are aligned.
+                return unsafe { self.read_aligned(file, &region, address) };
             }
-            let Some(from) = self.bounce(file, range, scratch)? else {
-                return self.copy(file, range, address);
-            };
-            let len = (range.end - range.start) as usize;
-            ptr::copy_nonoverlapping(from as *const u8, address as *mut u8, len);
+            region = (region.start..region.end.min(source.file.stamp.size)).into();
+            // For a plain copy, this is faster than mapping the pages.
+            if source.is_on_fuse || source.is_cached(&region) != Some(false) {
+                // SAFETY: the caller vouches for it.
+                let buffer =
+                    unsafe { slice::from_raw_parts_mut(address as _, region.bytes() as usize) };
+                return source.file.read_at(buffer, region.start);
+            }
         }
-        Ok(())
+        // SAFETY: the caller vouches for the destination, and `view` for the source.
+        self.view(file, &region, scratch, |source| unsafe { region.copy(source, address) })
     }
 
     /// Brings one request into the page cache.
@@ -185,16 +209,24 @@ impl Reader {
         range: &Range<u64>,
         scratch: &mut Scratch,
     ) -> Result<()> {
+        let source = &self.sources[file];
         if self.is_cached(file, range) {
             return Ok(());
         }
-        assert!(range.end - range.start <= REQUEST);
+        if let Some(mapping) = source.mapped(range) {
+            // SAFETY: this map is never lent.
+            unsafe { mapping.release(range) };
+            return Ok(());
+        }
+        let len = range.end.min(source.file.stamp.size) - range.start;
+        assert!(len <= REQUEST);
         // SAFETY: scratch is this thread's own, and holds any request.
-        unsafe { self.copy(file, range, scratch.address()?) }
+        let buffer = unsafe { slice::from_raw_parts_mut(scratch.address()? as _, len as usize) };
+        source.file.read_at(buffer, range.start)
     }
 
     /// # Safety
-    /// As for `read`, with the range and the address aligned.
+    /// The caller must have the sole use of as many bytes at `address`. Both must be aligned.
     unsafe fn read_aligned(&self, file: usize, range: &Range<u64>, address: usize) -> Result<()> {
         let source = &self.sources[file];
         let len = (range.end - range.start) as usize;
@@ -217,6 +249,40 @@ impl Reader {
 }
 
 impl Source {
+    fn new(file: &Arc<File>, options: ReadOptions, is_on_fuse: bool) -> Result<Self> {
+        Ok(Self {
+            file: file.clone(),
+            mapping: Arc::new(Mapping::new(file)?),
+            own: OnceLock::new(),
+            reads_in_large_steps: OnceLock::new(),
+            is_on_fuse,
+            direct: OnceLock::new(),
+            direct_refused: AtomicBool::new(!options.direct || is_on_fuse),
+            uncached_bytes: AtomicU64::new(0),
+            stamp: file.stamp,
+        })
+    }
+
+    /// Judged from a few pages inside the range, or `None` if the kernel will not say.
+    fn is_cached(&self, range: &Range<u64>) -> Option<bool> {
+        for eighth in [1, 4, 7] {
+            let offset = range.start + (range.end - range.start) * eighth / 8;
+            if !self.mapping.is_cached(offset).or_else(|| self.file.is_cached(offset))? {
+                return Some(false);
+            }
+        }
+        Some(true)
+    }
+
+    /// A map whose pages in the range are cached by now, unless a plain read must fetch them.
+    fn mapped(&self, range: &Range<u64>) -> Option<&Mapping> {
+        let mapping = self.own.get_or_init(|| Mapping::new(&self.file).ok()).as_ref()?;
+        let ask = || !self.is_on_fuse && mapping.read_in_large_steps();
+        let has_pages = self.is_cached(range) == Some(true)
+            || (*self.reads_in_large_steps.get_or_init(ask) && mapping.populate(range));
+        has_pages.then_some(mapping)
+    }
+
     /// A direct handle, unless direct reads are refused.
     fn direct(&self) -> Option<&fs::File> {
         if self.direct_refused.load(Relaxed) {
@@ -226,5 +292,65 @@ impl Source {
         let path = format!("/proc/self/fd/{}", self.file.handle.as_raw_fd());
         let open = || fs::File::options().read(true).custom_flags(libc::O_DIRECT).open(path).ok();
         self.direct.get_or_init(open).as_ref()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    const OPTIONS: ReadOptions = ReadOptions { threads: 8, direct: true };
+
+    /// A file with no page in the cache. It is not in `/tmp`, which may be in memory.
+    fn uncached() -> Arc<File> {
+        let beside = std::env::current_exe().unwrap();
+        let mut temporary = tempfile::NamedTempFile::new_in(beside.parent().unwrap()).unwrap();
+        temporary.write_all(&vec![7; REQUEST as usize]).unwrap();
+        temporary.as_file().sync_all().unwrap();
+        rustix::fs::fadvise(&temporary, 0, None, rustix::fs::Advice::DontNeed).unwrap();
+        Arc::new(File::open(temporary.path()).unwrap())
+    }
+
+    #[test]
+    fn a_read_that_may_not_wait_tells_warm_from_cold() {
+        let file = uncached();
+        if Mapping::new(&file).unwrap().is_cached(0) == Some(true) || file.is_cached(0).is_none() {
+            return eprintln!("this file system cannot say, or keeps its files in memory");
+        }
+        // Asking starts a read, which a quick disk may now and then finish before the answer.
+        assert!((1..8).any(|eighth| file.is_cached(REQUEST * eighth / 8) == Some(false)));
+        file.read_at(&mut vec![0; REQUEST as usize], 0).unwrap();
+        assert!((1..8).all(|eighth| file.is_cached(REQUEST * eighth / 8) == Some(true)));
+    }
+
+    #[test]
+    fn fuse_is_read_by_one_thread_through_the_page_cache() {
+        let file = uncached();
+        assert!(!file.is_on_fuse());
+        let reader =
+            Reader { sources: vec![Source::new(&file, OPTIONS, true).unwrap()], options: OPTIONS };
+        assert_eq!([reader.threads(false), reader.threads(true)], [1, 8]);
+        let mut first = 0;
+        // SAFETY: the view has a request's bytes.
+        let take = |address| first = unsafe { *(address as *const u8) };
+        reader.view(0, &(0..REQUEST), &mut Scratch::default(), take).unwrap();
+        assert_eq!((first, reader.uncached_bytes().sum()), (7, 0_u64));
+        assert!(reader.is_cached(0, &(0..REQUEST)));
+    }
+
+    #[test]
+    fn a_file_that_shrinks_while_it_is_viewed_is_an_error() {
+        let mut temporary = tempfile::NamedTempFile::new().unwrap();
+        temporary.write_all(&vec![7; 1 << 20]).unwrap();
+        let reader =
+            Reader::new(&[Arc::new(File::open(temporary.path()).unwrap())], OPTIONS).unwrap();
+        let outcome = reader.view(0, &(0..1 << 20), &mut Scratch::default(), |address| {
+            temporary.as_file().set_len(0).unwrap();
+            // SAFETY: the view has that many bytes.
+            unsafe { (address as *const u8).add(1 << 19).read_volatile() };
+        });
+        assert!(outcome.unwrap_err().to_string().contains("changed"));
     }
 }

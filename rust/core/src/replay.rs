@@ -1,25 +1,28 @@
-//! Carries out plans on host memory, taking each digest while its bytes are in cache.
+//! Carries out plans on host memory, taking each digest as its bytes are written.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
+use std::slice;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::{ptr, slice};
 
+use parking_lot::Mutex;
+
+use crate::digest::{Sums, finish, merge};
 use crate::parallel::{self, Poll};
 use crate::read::{ALIGN, REQUEST, Scratch};
-use crate::{CHUNK, Error, File, Piece, Plan, ReadOptions, Reader, Result, Span, digest};
+use crate::region::Region;
+use crate::{CHUNK, Error, File, Piece, Plan, ReadOptions, Reader, Result, Span, digest, summing};
 
-/// Neighbouring cached requests that one thread takes. It then faults in, and finds in its own
-/// cache, most of the huge pages that it writes.
+/// Neighbouring cached requests that one thread takes. It then faults in by itself most of the
+/// huge pages that it writes.
 const CACHED_RUN: usize = 4;
 
 /// A copy into one chunk.
 struct Write {
     file: usize,
-    offset: u64,
-    address: usize,
-    len: u64,
+    region: Region,
+    /// The place of its first row in the chunk.
+    at: u64,
     /// Numbered through all the plans.
     chunk: usize,
     chunk_address: usize,
@@ -28,14 +31,39 @@ struct Write {
 
 #[derive(Default)]
 struct Progress {
-    written: AtomicU64,
-    digest: AtomicU64,
+    written: u64,
+    /// How many of those bytes are in `sums`, which are kept only until the chunk is whole.
+    summed: u64,
+    sums: Option<Box<Sums>>,
+    digest: u64,
+}
+
+impl Progress {
+    /// Takes the chunk's digest if this write was its last.
+    ///
+    /// # Safety
+    /// The write must have ended, and must be counted only once.
+    unsafe fn count(&mut self, write: &Write, sums: Option<&Sums>) {
+        self.written += write.region.bytes();
+        if let Some(sums) = sums {
+            self.summed += write.region.bytes();
+            merge(self.sums.get_or_insert_default(), sums);
+        }
+        if self.written == write.chunk_len {
+            let len = write.chunk_len as usize;
+            self.digest = match self.sums.take() {
+                Some(sums) if self.summed == write.chunk_len => finish(&sums, len),
+                // SAFETY: every write to this chunk has ended, as the count shows.
+                _ => digest(unsafe { slice::from_raw_parts(write.chunk_address as _, len) }),
+            };
+        }
+    }
 }
 
 /// The outcome of one plan.
 #[derive(Debug)]
 pub struct Replayed {
-    /// The digest of each chunk as it now is in memory; zero if not filled.
+    /// The digest of the bytes that were written to each chunk; zero if not filled.
     pub digests: Vec<u64>,
     pub uncached_bytes: u64,
 }
@@ -53,24 +81,25 @@ pub fn replay(
         if !storages.iter().map(|storage| &storage.len).eq(&plan.sizes) {
             return Err(Error::Argument("the storages do not have the plan's sizes".into()));
         }
-        writes.extend(plan.parts().map(|(chunk, part)| Write {
-            file: files.len() + part.file,
-            offset: part.offset,
-            address: storages[part.storage].address + part.at as usize,
-            len: part.len,
-            chunk: chunks + chunk,
-            chunk_address: storages[part.storage].address + (part.at / CHUNK * CHUNK) as usize,
-            chunk_len: plan.chunk_len(&part),
-        }));
+        for (chunk, part) in plan.parts() {
+            writes.extend(Region::from(&part).requests().map(|(within, region)| Write {
+                file: files.len() + part.file,
+                region,
+                at: part.at % CHUNK + within,
+                chunk: chunks + chunk,
+                chunk_address: storages[part.storage].address + (part.at / CHUNK * CHUNK) as usize,
+                chunk_len: plan.chunk_len(&part),
+            }));
+        }
         files.extend_from_slice(&plan.files);
         chunks += plan.chunk_count();
     }
-    writes.sort_unstable_by_key(|write| (write.file, write.offset));
+    writes.sort_unstable_by_key(|write| (write.file, write.region.start));
     let jobs = group(&writes);
 
     let reader = Reader::new(&files, options)?;
     let all_cached = jobs.iter().all(|(range, writes)| reader.is_cached(writes[0].file, range));
-    let progress: Vec<Progress> = (0..chunks).map(|_| Progress::default()).collect();
+    let progress: Vec<Mutex<Progress>> = (0..chunks).map(|_| Mutex::default()).collect();
     let runs: Vec<_> = jobs.chunks(if all_cached { CACHED_RUN } else { 1 }).collect();
     parallel::map(&runs, reader.threads(all_cached), poll, |run, scratch| {
         run.iter().try_for_each(|(range, writes)| {
@@ -79,7 +108,7 @@ pub fn replay(
         })
     })?;
 
-    let mut digests = progress.into_iter().map(|chunk| chunk.digest.into_inner());
+    let mut digests = progress.into_iter().map(|chunk| chunk.into_inner().digest);
     let mut uncached = reader.uncached_bytes();
     let of_plan = |(plan, _): &(&Plan, _)| Replayed {
         digests: digests.by_ref().take(plan.chunk_count()).collect(),
@@ -92,10 +121,12 @@ pub fn replay(
 fn group(writes: &[Write]) -> Vec<(Range<u64>, &[Write])> {
     let (mut jobs, mut rest) = (vec![], writes);
     while let Some(first) = rest.first() {
-        let mut range = first.offset..first.offset;
-        let joins = |write: &&Write| {
-            let end = range.end.max(write.offset + write.len);
-            let near = write.file == first.file && write.offset <= range.end + ALIGN;
+        let mut range = first.region.start..first.region.end;
+        let joins = |Write { file, region, .. }: &&Write| {
+            let end = range.end.max(region.end);
+            // A gap that is no wider than those between its own rows does not end a request.
+            let gap = ALIGN + region.rows.file_step.max(first.region.rows.file_step);
+            let near = *file == first.file && region.start <= range.end + gap;
             (near && end - range.start <= REQUEST).then(|| range.end = end).is_some()
         };
         let (job, later) = rest.split_at(rest.iter().take_while(joins).count());
@@ -111,37 +142,25 @@ unsafe fn carry_out(
     reader: &Reader,
     range: &Range<u64>,
     writes: &[Write],
-    progress: &[Progress],
+    progress: &[Mutex<Progress>],
     scratch: &mut Scratch,
 ) -> Result<()> {
-    let file = writes[0].file;
-    let bounced = reader.bounce(file, range, scratch)?;
-    for write in writes {
-        // SAFETY: the write lies in the range that was read, and the caller has its target.
-        unsafe {
-            if let Some(source) = bounced {
-                let from = source + (write.offset - range.start) as usize;
-                ptr::copy_nonoverlapping(from as *const u8, write.address as _, write.len as usize);
-            } else {
-                reader.copy(file, &(write.offset..write.offset + write.len), write.address)?;
+    reader.view(writes[0].file, range, scratch, |source| {
+        for write in writes {
+            let from = source + (write.region.start - range.start) as usize;
+            // SAFETY: the write lies in the range that was read, and the caller has its target.
+            unsafe {
+                let sums = summing::copy(&write.region, from, write.chunk_address, write.at);
+                progress[write.chunk].lock().count(write, sums.as_ref());
             }
         }
-        let chunk = &progress[write.chunk];
-        if chunk.written.fetch_add(write.len, Ordering::AcqRel) + write.len == write.chunk_len {
-            // SAFETY: every write to this chunk has ended, as the count shows.
-            let bytes = unsafe {
-                slice::from_raw_parts(write.chunk_address as _, write.chunk_len as usize)
-            };
-            chunk.digest.store(digest(bytes), Ordering::Relaxed);
-        }
-    }
-    Ok(())
+    })
 }
 
 /// The digests that a replay of `plan` would give, with nothing written.
 pub fn file_digests(plan: &Plan, options: ReadOptions, poll: Poll) -> Result<Vec<u64>> {
     let reader = Reader::new(&plan.files, options)?;
-    let parts: Vec<_> = plan.parts().collect();
+    let parts = plan.parts_by_chunk();
     let chunks: Vec<_> = parts.chunk_by(|a, b| a.0 == b.0).collect();
     let jobs: Vec<_> = chunks.chunks((REQUEST / CHUNK) as usize).collect();
     let all_cached = plan.ranges().iter().all(|(file, range)| reader.is_cached(*file, range));
@@ -150,10 +169,9 @@ pub fn file_digests(plan: &Plan, options: ReadOptions, poll: Poll) -> Result<Vec
         for parts in *job {
             bytes.resize(plan.chunk_len(&parts[0].1) as usize, 0);
             for (_, part) in *parts {
-                let into = &mut bytes[(part.at % CHUNK) as usize..][..part.len as usize];
-                let range = part.offset..part.offset + part.len;
-                // SAFETY: `into` is a slice of as many bytes.
-                unsafe { reader.read(part.file, &range, into.as_mut_ptr() as usize, scratch)? };
+                let into = bytes.as_mut_ptr() as usize + (part.at % CHUNK) as usize;
+                // SAFETY: `bytes` is as long as the chunk, in which each of its parts lies.
+                unsafe { reader.read(part.file, &part.into(), into, scratch)? };
             }
             digests.push((parts[0].0, digest(bytes)));
         }

@@ -9,7 +9,7 @@ use crossbeam_channel::{Receiver, Sender, unbounded};
 
 use crate::batch::Extent;
 use crate::parallel::{self, Poll};
-use crate::read::{Scratch, requests};
+use crate::read::Scratch;
 use crate::{Batch, Block, Error, Reader, Result, Staging};
 
 struct Job {
@@ -33,7 +33,7 @@ pub enum Lend {
     Never,
     /// Those that do not fit: they are too large, or the consumer is keeping all the staging.
     Overflow,
-    /// Those, and any that are in the page cache.
+    /// Those, and any that are in the page cache or would be read through it.
     Cached,
 }
 
@@ -118,7 +118,7 @@ impl Stream {
         while let Some(batch) = self.waiting.pop_front() {
             let oversized = batch.size as usize > self.staging.size() / 2;
             if let Some(Extent { file, range, .. }) = self.lendable(&batch)
-                && (oversized || self.lend == Lend::Cached && self.reader.is_cached(*file, range))
+                && (oversized || self.lend == Lend::Cached && self.reader.uses_cache(*file, range))
             {
                 let block = self.reader.lend(*file, range);
                 self.start(batch, block, false);
@@ -152,7 +152,7 @@ impl Stream {
 
     fn lendable<'a>(&self, batch: &'a Batch) -> Option<&'a Extent> {
         match &batch.extents[..] {
-            [extent] if self.lend != Lend::Never => Some(extent),
+            [extent] if self.lend != Lend::Never && extent.range.is_contiguous() => Some(extent),
             _ => None,
         }
     }
@@ -161,10 +161,9 @@ impl Stream {
         let Some((queue, _)) = &self.queue else { return };
         let (block, (sender, failures)) = (Arc::new(block), unbounded());
         for &Extent { file, ref range, at } in &batch.extents {
-            for request in requests(range.clone()) {
+            for (within, request) in range.requests() {
                 if fill || !self.reader.is_cached(file, &request) {
-                    let at = at + request.start - range.start;
-                    let extent = Extent { file, range: request, at };
+                    let extent = Extent { file, range: request, at: at + within };
                     let block = fill.then(|| block.clone());
                     // Cannot fail: `queue` holds a receiver.
                     drop(queue.send(Job { extent, block, failures: sender.clone() }));

@@ -4,7 +4,9 @@
 use std::io::Write;
 use std::sync::{Arc, LazyLock};
 
-use fastreload_core::{CHUNK, File, Piece, Plan, ReadOptions, Span, digest, file_digests, replay};
+use fastreload_core::{
+    CHUNK, File, Piece, Plan, ReadOptions, Rows, Span, digest, file_digests, replay,
+};
 
 const GUARD: usize = 64;
 const OPTIONS: ReadOptions = ReadOptions { threads: 2, direct: true };
@@ -20,13 +22,18 @@ fn number([halves, off]: [u8; 2]) -> u64 {
     (u64::from(halves % 6) * CHUNK / 2).wrapping_add_signed(i64::from(off as i8 % 3))
 }
 
-type Drawn = (u8, [[u8; 2]; 3]);
+type Drawn = (u8, [[u8; 2]; 5], [u8; 2]);
 
 libfuzzer_sys::fuzz_target!(|input: ([[u8; 2]; 2], Vec<Drawn>)| {
     let sizes = input.0.map(|size| number(size).min(3 * CHUNK));
-    let piece = |(storage, numbers): Drawn| {
-        let [offset, at, len] = numbers.map(number);
-        Piece { file: usize::from(storage == 0xFF), offset, storage: storage as usize % 3, at, len }
+    let piece = |(storage, numbers, [count, shift]): Drawn| {
+        let [offset, at, len, file_step, memory_step] = numbers.map(number);
+        // Narrow rows and many of them, as well as a few wide ones.
+        let shift = shift % 8;
+        let [len, file_step, memory_step] = [len, file_step, memory_step].map(|n| n >> shift);
+        let count = if count == 0xFF { u64::MAX } else { u64::from(count % 5) << shift };
+        let (file, storage) = (usize::from(storage == 0xFF), storage as usize % 3);
+        Piece { file, offset, storage, at, len, rows: Rows { count, file_step, memory_step } }
     };
     let pieces = input.1.into_iter().map(piece).collect();
     let Ok(plan) = Plan::new(vec![FILE.clone()], sizes.to_vec(), pieces) else { return };

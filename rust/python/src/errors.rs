@@ -26,10 +26,23 @@ pub fn detached<T: Send>(
     py: Python,
     work: impl FnOnce(Poll) -> Result<T, Error> + Send,
 ) -> PyResult<T> {
+    polled(py, None, work)
+}
+
+/// The same, and `poll` is called beside the handlers, since they run only on the main thread.
+pub fn polled<T: Send>(
+    py: Python,
+    poll: Option<&Py<PyAny>>,
+    work: impl FnOnce(Poll) -> Result<T, Error> + Send,
+) -> PyResult<T> {
+    let ask = |py: Python| {
+        py.check_signals()?;
+        poll.map_or(Ok(()), |poll| poll.call0(py).map(drop))
+    };
     let mut from_handler = None;
     let outcome = py.detach(|| {
         work(&mut || {
-            from_handler = Python::attach(|py| py.check_signals().err());
+            from_handler = Python::attach(ask).err();
             if from_handler.is_some() { Err(Error::Interrupted) } else { Ok(()) }
         })
     });
