@@ -84,9 +84,7 @@ def test_a_rank_takes_its_share_of_the_cores(host_with, files, bound, ranks, thr
         (
             VERSION_2
             | {"cg/pod/memory.max": 10 * GIB, "cg/pod/memory.current": 9 * GIB}
-            | {
-                "cg/pod/memory.stat": f"file {8 * GIB}\nactive_file {GIB}\ninactive_file {2 * GIB}\n"
-            },
+            | {"cg/pod/memory.stat": f"file 8\nactive_file {GIB}\ninactive_file {2 * GIB}\n"},
             4,
         ),
         (

@@ -88,6 +88,6 @@ impl Piece {
         let offset = self.offset + numbers.start * self.rows.file_step;
         let at = self.at + numbers.start * self.rows.memory_step;
         let rows = Rows { count: numbers.end - numbers.start, ..self.rows };
-        Self { offset, at, rows, ..*self }.simplified()
+        Self { at, offset, rows, ..*self }.simplified()
     }
 }
