@@ -51,7 +51,11 @@ def test_a_refused_direct_mode_costs_only_its_row_unless_it_was_asked_for():
 
     lineup = Lineup(tokens=0, needs_direct=False)
     lineup.fill(start)
-    names = ["level 1", "stock level 2", "fastreload stream", "fastreload replay"]
+    names = [
+        "level 1",
+        "stock level 2",
+        *(f"fastreload {n}" for n in ("stream", "extension", "replay")),
+    ]
     assert [turn.row.method for turn in lineup.turns] == names
     assert lineup.skipped == {"stock, direct mode": "Refused."}
     assert [method for method in engines if engines[method].close.called] == [Method.DIRECT]

@@ -20,6 +20,8 @@ def test_an_unknown_key_lists_the_known_ones():
         ("staging_bytes", True),
         ("restore", "target"),
         ("whole_image", "false"),
+        ("threads", 0),
+        ("threads", "4"),
     ],
 )
 def test_a_wrong_value_names_its_key(key, value):

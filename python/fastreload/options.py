@@ -9,6 +9,7 @@ from typing import Any
 from fastreload.device import STAGING_BYTES, checked_staging_bytes
 
 LOAD_FORMAT = "fastreload"
+_MAX_THREADS = 1024
 
 
 class Restore(Enum):
@@ -24,6 +25,8 @@ class Options:
     #: What a sleep saves and vLLM's own wake restores. It is `None` with the extension alone.
     restore: Restore | None = Restore.ALL
     whole_image: bool = False
+    #: Reading threads for each rank. `None` leaves that to the machine.
+    threads: int | None = None
 
     @classmethod
     def of(cls, load_config: Any) -> "Options":
@@ -54,4 +57,9 @@ class Options:
         checked_staging_bytes(options.staging_bytes)
         if not isinstance(options.whole_image, bool):
             raise ValueError(f"whole_image must be true or false, not {options.whole_image!r}.")
+        threads = options.threads
+        if threads is not None and (type(threads) is not int or not 1 <= threads <= _MAX_THREADS):
+            raise ValueError(
+                f"threads must be a whole number from 1 to {_MAX_THREADS}, not {threads!r}."
+            )
         return options

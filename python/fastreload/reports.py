@@ -50,6 +50,7 @@ class Report(TypedDict, total=False):
     valid: bool
     refusal: str | None
     prefetching: bool
+    preparing: bool
     last: "Report | None"
     totals: dict[str, Totals]
     # Of a report that merges those of all ranks:

@@ -1,6 +1,7 @@
 """A shared engine, as a test sees it."""
 
 import shutil
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -32,6 +33,11 @@ class Engine:
         self._child = Child(self.log, host, kwargs, setup.apart, preload=PRELOAD)
         try:
             self.ranks = len(self.rpc("usage"))
+            while setup.flags != "stock" and any(
+                r["preparing"] for r in self.rpc("fastreload_status")
+            ):
+                time.sleep(0.01)
+            self.images_at_start = self.images()
             self.decoded = setup.decodes and self.decode()
             self.original = self.tensors()
         except BaseException:

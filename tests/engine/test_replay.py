@@ -191,3 +191,10 @@ def test_fifty_cycles_leave_nothing_behind(engine):
         assert now["memory"] - was["memory"] < 16 << 20
     engine.reload()
     engine.assert_as_started()
+
+
+@on("fmt-repacked", "whole-image")
+def test_the_image_is_ready_before_the_first_sleep(engine):
+    assert engine.images_at_start
+    engine.sleep(2)
+    assert set(engine.images_at_start) <= set(engine.images())

@@ -34,6 +34,7 @@ def test_vllms_own_reload_covers_the_drafter(engine):
     engine.rpc("reload_weights")
     engine.wake_up(["kv_cache"])
     engine.assert_as_started()
+    assert engine.status()["last"]["route"] == "replay" and not engine.images()
 
 
 @on(*EXTENSION)
@@ -41,7 +42,7 @@ def test_wake_does_the_whole_staged_wake(engine):
     engine.rpc("discard_as", "release")
     engine.sleep(2)
     report = engine.call("wake")
-    assert (report["ok"], report["route"], report["verified"]) == (True, "stream", True)
+    assert (report["ok"], report["route"], report["verified"]) == (True, "replay", True)
     engine.assert_as_started()
 
 

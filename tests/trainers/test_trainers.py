@@ -55,7 +55,7 @@ def steps(tokens):
 
 
 def test_wake_async_restores_and_verifies(in_flight):
-    assert (in_flight["wake"]["route"], in_flight["wake"]["verified"]) == ("stream", True)
+    assert (in_flight["wake"]["route"], in_flight["wake"]["verified"]) == ("replay", True)
 
 
 def test_a_request_finishes_on_the_old_weights_by_default(in_flight):

@@ -1,5 +1,6 @@
 """A fake of vLLM's executor, core and `LLM`, with their habits, under the real patches."""
 
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from enum import Enum
@@ -201,6 +202,7 @@ class Engine(LLM):
     def __init__(
         self, folder, ranks=1, *, engines=1, drafter="mtp", launched=False, prepare=None, **options
     ):
+        self.is_hasty = options.pop("is_hasty", False)
         self.folder, self.ranks = folder / "model", []
         model.write(self.folder, options.pop("checkpoint", None) or model.tensors(0))
         if drafter == "apart":
@@ -227,9 +229,16 @@ class Engine(LLM):
             if isinstance(worker, BaseException):
                 raise worker
             patches.patch_worker(worker, may_raise=launched or worker.rank.rank == ranks - 1)
+            worker.compile_or_warm_up_model()
+        self.settle()
         size, kind = 1 if launched else ranks, CoreInStep if engines > 1 else CoreProcess
         starts = range(0, len(self.workers), size)
         super().__init__([kind(Executor(self.workers[start:][:size])) for start in starts])
+
+    def settle(self):
+        """Waits for what the workers do in the background, and changes nothing in them."""
+        while not self.is_hasty and any(w.fastreload_status()["preparing"] for w in self.workers):
+            time.sleep(0.001)
 
     def rpc(self, method, *args, **kwargs):
         return self.collective_rpc(method, args=args, kwargs=kwargs)

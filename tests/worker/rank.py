@@ -11,6 +11,7 @@ from fastreload.worker.controller import Controller
 from fastreload.worker.engine import TAGS, WEIGHTS
 from worker.model import SHAPE, TARGET, Module
 
+PATIENCE = 20
 _UNMAPPED = -9.0
 
 
@@ -20,7 +21,7 @@ class Crash(BaseException):
 
 class Group:
     def __init__(self, size):
-        self._barrier = threading.Barrier(size, self._publish, timeout=10)
+        self._barrier = threading.Barrier(size, self._publish, timeout=PATIENCE)
         self._given, self._gathered = [None] * size, []
 
     def gather(self, place, values):
@@ -54,7 +55,7 @@ class Device(Host):
 class Rank:
     """The `Engine` of `worker/engine.py`."""
 
-    tied_shape = SHAPE
+    tied_shape, can_sleep = SHAPE, True
 
     def __init__(self, number, rank, layout, groups, folder, is_mtp, module=Module):
         self.number, self.rank, self.layout, self._groups = number, rank, layout, groups
@@ -159,6 +160,9 @@ class Worker(WorkerExtension):
     def __init__(self, rank, options):
         self.rank = rank
         self._fastreload = Controller(rank, options, Device(rank, options.staging_bytes))
+
+    def compile_or_warm_up_model(self):
+        pass
 
     def discard(self, tags):
         self.rank.asleep.update(tags)

@@ -265,7 +265,9 @@ ENGINES = {
 
 
 def run(folder, kind, seed, rounds=8):
-    sequence = Sequence(Engine(folder, staging_bytes=4096, **ENGINES[kind]), seed)
+    sequence = Sequence(
+        Engine(folder, staging_bytes=4096, is_hasty=seed % 2, **ENGINES[kind]), seed
+    )
     for _ in range(rounds):
         for _ in range(sequence.draw.randrange(20, 140)):
             sequence.step()

@@ -215,7 +215,7 @@ def test_with_the_extension_alone_nothing_serves_until_someone_writes_it(start):
     with pytest.raises(WakeError, match="Nothing has written draft tensor 'fc'"):
         engine.wake_up()
     report = fastreload.wake(engine)
-    assert (report["route"], report["verified"]) == ("stream", True) and engine.serves()
+    assert (report["route"], report["verified"]) == ("replay", True) and engine.serves()
 
 
 @pytest.mark.parametrize("restore", [Restore.DRAFT, None])

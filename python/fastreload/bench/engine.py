@@ -41,7 +41,7 @@ class Engine:
         parser = EngineArgs.add_cli_args(FlexibleArgumentParser(prog="fastreload bench"))
         args = EngineArgs.from_cli_args(parser.parse_args(flags))
         options, args.model_loader_extra_config = args.model_loader_extra_config, {}
-        extension = Extended if method is Method.STREAM else Probe
+        extension = Extended if method.has_extension else Probe
         args.worker_extension_cls = f"{extension.__module__}.{extension.__name__}"
         if method is Method.DRAFT_KEPT:
             args.sleep_preserve_parameter_names = [*args.sleep_preserve_parameter_names, "draft.*"]
@@ -83,16 +83,16 @@ class Engine:
             self._llm.wake_up()
         else:
             self._llm.wake_up(["weights"])
-            if self._method is Method.STOCK or self._method.is_direct:
+            if self._method is not Method.STREAM:
                 self._rpc("reload_weights")
-            elif not (report := self._rpc("fastreload_reload")[0])["ok"]:
+            elif not (report := self._rpc("fastreload_reload", route="stream")[0])["ok"]:
                 raise WakeError(report["error"])
             self._llm.wake_up(["kv_cache"])
         return time.perf_counter() - start
 
     def settle(self) -> None:
-        """A cold wake refills the page cache afterwards, which must not run into the next turn."""
-        while any(status["prefetching"] for status in self._statuses()):
+        """Wait for what follows a start-up or a cold wake, so that it runs into no other turn."""
+        while any(status["prefetching"] or status["preparing"] for status in self._statuses()):
             time.sleep(0.05)
 
     def matching(self) -> float:
@@ -119,12 +119,12 @@ class Engine:
         return tokens / seconds, accepted / drafted if drafted else None
 
     def _statuses(self) -> list[Any]:
-        is_ours = self._method in (Method.STREAM, Method.REPLAY)
+        is_ours = self._method.has_extension or self._method is Method.REPLAY
         return self._rpc("fastreload_status") if is_ours else []
 
     def _tensors(self) -> dict[tuple[int, str], tuple[Any, ...]]:
         ranks = enumerate(self._rpc("probe_tensors"))
         return {(rank, name): tuple(t) for rank, found in ranks for name, t in found.items()}
 
-    def _rpc(self, method: str) -> list[Any]:
-        return list(self._llm.collective_rpc(method))
+    def _rpc(self, method: str, **kwargs: Any) -> list[Any]:
+        return list(self._llm.collective_rpc(method, kwargs=kwargs))

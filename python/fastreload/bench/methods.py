@@ -11,11 +11,17 @@ class Method(str, Enum):
     #: The best that stock can do with a drafter: direct mode, and the drafter in host memory.
     DRAFT_KEPT = "stock, draft kept"
     STREAM = "fastreload stream"
+    #: Stock's own calls, on an engine that has only the worker extension.
+    EXTENSION = "fastreload extension"
     REPLAY = "fastreload replay"
 
     @property
     def is_direct(self) -> bool:
         return self in (Method.DIRECT, Method.DRAFT_KEPT)
+
+    @property
+    def has_extension(self) -> bool:
+        return self in (Method.STREAM, Method.EXTENSION)
 
 
 @dataclass
@@ -33,6 +39,8 @@ class Row:
     extra_wake_bytes: int | None = None
     #: The most that one worker read from storage in a cold wake, as a multiple of its weights.
     cold_read_share: float | None = None
+    #: What all workers together read from storage in that wake.
+    cold_read_bytes: int | None = None
     image_bytes: int | None = None
     #: The lowest share of bytes that were as before the first sleep.
     matching: float | None = None

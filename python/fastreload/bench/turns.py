@@ -26,6 +26,7 @@ class Turn:
             self.row.acceptance_before = first.acceptance_before
         elif tokens:
             _, self.row.acceptance_before = engine.decode(tokens)
+        engine.settle()
         self.row.first_sleep_seconds = engine.sleep()
         self._images = engine.images()
         self.row.image_bytes = sum(self._images.values()) if method is Method.REPLAY else None
@@ -55,6 +56,7 @@ class Turn:
             if mode == "cold":
                 amounts = zip(before, after, self.facts.worker_bytes, strict=True)
                 row.cold_read_share = max((now - was) / share for was, now, share in amounts)
+                row.cold_read_bytes = sum(after) - sum(before)
             self._compare()
             self._engine.sleep()
         row.asleep_bytes = sum(map(machine.memory_bytes, pids))

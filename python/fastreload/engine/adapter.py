@@ -40,6 +40,12 @@ def load_model(stock: Stock, worker: Any, **arguments: Any) -> None:
     worker._fastreload = Controller(adapter, options, device)
 
 
+def compile_or_warm_up_model(stock: Stock, worker: Any) -> Any:
+    times = stock()
+    worker._fastreload.prepare()
+    return times
+
+
 def sleep(_: Stock, worker: Any, level: int = 1) -> None:
     worker._fastreload.sleep(level)
 
@@ -115,6 +121,7 @@ class Adapter:
         parallel, config = worker.parallel_config, worker.model_config
         self.number: int = parallel.data_parallel_index
         self.rank: int = worker.rank
+        self.can_sleep: bool = config.enable_sleep_mode
         self.layout: Mapping[str, int] = {
             "tensor": parallel.tensor_parallel_size,
             "pipeline": parallel.pipeline_parallel_size,

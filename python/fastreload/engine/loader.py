@@ -64,13 +64,16 @@ class Loader(DefaultModelLoader):
 
 
 def limits_of(options: Options, vllm_config: Any) -> devices.Limits:
-    if vllm_config is None:
-        return devices.Limits(options.staging_bytes)
-    parallel = vllm_config.parallel_config
+    local_ranks = _local_ranks(vllm_config.parallel_config) if vllm_config else 1
+    return devices.Limits(options.staging_bytes, local_ranks, options.threads)
+
+
+def _local_ranks(parallel: Any) -> int:
+    """Count the workers on this host, which share its cores and its page cache."""
     if parallel.distributed_executor_backend == "external_launcher":
         # Its world includes the replicas and the other hosts. torchrun says how many are here.
         if (here := os.environ.get("LOCAL_WORLD_SIZE", "")).isdecimal():
-            return devices.Limits(options.staging_bytes, max(int(here), 1))
+            return max(int(here), 1)
         ranks = parallel.local_world_size
     elif parallel.data_parallel_size > 1 or parallel.enable_elastic_ep:
         ranks = parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
@@ -78,7 +81,7 @@ def limits_of(options: Options, vllm_config: Any) -> devices.Limits:
         # A replica of a dense model is told that it is alone. Only this field keeps the count.
         ranks = parallel.local_world_size * (getattr(parallel, "elastic_ep_max_dp_size", 1) or 1)
     # Under Ray those counts include other hosts, but each rank here has a GPU of its own.
-    return devices.Limits(options.staging_bytes, min(ranks, machine.gpus() or ranks))
+    return int(min(ranks, machine.gpus() or ranks))
 
 
 def origin(model: torch.nn.Module, config: Any, load_config: Any, since_ns: int) -> Origin:

@@ -62,6 +62,8 @@ PATCHES = [
     Patch(_WRAPPER, "init_device", _init_device,
           "Checks the set-up and patches the worker, since an extension may override nothing."),
     Patch(WORKER, "load_model", adapter.load_model, "Examines the models once they are loaded."),
+    Patch(WORKER, "compile_or_warm_up_model", adapter.compile_or_warm_up_model,
+          "Starts on the first sleep, once no CUDA graph is being captured."),
     Patch(WORKER, "sleep", adapter.sleep, "Saves what the checkpoint lacks."),
     Patch(WORKER, "wake_up", adapter.wake_up, "Restores and verifies before serving resumes."),
     Patch(WORKER, "discard", adapter.discard, "Notes that the KV cache is asleep."),

@@ -44,7 +44,8 @@ NEEDS = {
         "runner": "reset_encoder_cache reset_mm_cache",
         "parallel": "data_parallel_index data_parallel_size_local local_world_size "
         "tensor_parallel_size pipeline_parallel_size prefill_context_parallel_size "
-        "enable_expert_parallel enable_eplb enable_elastic_ep",
+        "enable_expert_parallel enable_eplb enable_elastic_ep data_parallel_size "
+        "distributed_executor_backend",
         "layerwise": "_get_original_loader get_layerwise_info initialize_layerwise_reload "
         "finalize_layerwise_reload",
         "parallel_state": "get_tp_group get_pp_group get_pcp_group get_dp_group",

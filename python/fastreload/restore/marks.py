@@ -5,6 +5,7 @@ and a mark that is still there later was not written over.
 """
 
 from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -74,6 +75,7 @@ class Marks:
         padding: Padding,
         spared: Collection[int],
         written: Collection[int],
+        threads: int,
     ) -> None:
         """Mark all that a load writes, but in the `spared` and the already `written` storages."""
         self._slots: dict[int, _Slots] = {}
@@ -87,8 +89,13 @@ class Marks:
                     region.fill_(0xFF)
                 slots.choose(loaded)
         padding.reset(skip={*spared, *written})
+        # In host memory this is the first touch of each page, which costs as much as a wake.
+        on_host = [self._slots[n] for n in self._slots.keys() - written if storages.data[n].is_cpu]
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(_Slots.fill, on_host))
         for number in self._slots.keys() - written:
-            self._slots[number].fill()
+            if not storages.data[number].is_cpu:
+                self._slots[number].fill()
 
     def check(self) -> tuple[frozenset[int], frozenset[int]]:
         """Return the storages that are not fully written, and those that are at least partly."""

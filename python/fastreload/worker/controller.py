@@ -44,8 +44,21 @@ class Controller:
         #: The roles that some rank has, and those that vLLM's own `wake_up` brings back.
         self.roles = self.ranks.union(model.role for model in self.models)
         self.restored: set[Role] = _RESTORED[options.restore]
+        self._store = Store(options.cache_dir, device.limits.threads)
         #: These tell which of the ranks' images belong together.
         self._run, self._sequence = self.ranks.gather(secrets.token_hex(8))[0], 0
+
+    def prepare(self, models: list[Model] | None = None) -> None:
+        """Get ready for a sleep in the background. This one call is not collective."""
+        for model in self.models if models is None else models:
+            if self.engine.can_sleep and self.state.is_mapped and self.state[model] == Valid():
+                store = self._store if model.role in self.restored else None
+                try:
+                    model.prepare(
+                        store, self._labels(model), whole=self.options.whole_image and bool(store)
+                    )
+                except Exception:
+                    logger.exception("fastreload could not prepare a sleep.")
 
     def begin(self, *call: object) -> None:
         """Start any call but a query. An update whose caller has gone is ended first."""
@@ -85,6 +98,8 @@ class Controller:
             self.try_to_restore(self.restored)
         if rest := waking - {WEIGHTS}:
             self._map(rest, across_engines=is_wide)
+        if is_resuming:
+            self.prepare()
 
     def resume(self) -> None:
         """Raise unless the weights may serve."""
@@ -150,41 +165,39 @@ class Controller:
             return {}
         valid = [model for model in self.models if isinstance(self.state[model], Valid)]
         self.ranks.each(Model.record, valid)
+        self.prepare([model for model in valid if model.role not in self.restored])
+        self.ranks.each(
+            lambda model: (model.saver.stop if model.is_updated else model.saver.wait)(), valid
+        )
         saving = [model for model in valid if model.role in self.restored]
-        is_new = any(not (m.saved and torch.equal(m.saved.digests, m.digests)) for m in saving)
+        is_new = any(
+            not (m.saver.last and torch.equal(m.saver.last.digests, m.digests)) for m in saving
+        )
         self._sequence += any(self.ranks.gather(is_new))
-        engine = self.engine
-        place = f"{engine.number}/{engine.rank}"
-        members = sorted(self.ranks.union(f"{place}/{m.role}" for m in saving if m.is_updated))
-
-        common = Labels(
-            "",
-            "",
-            engine.rank,
-            False,
-            engine.number,
-            engine.layout,
-            self._run,
-            self._sequence,
-            members,
+        members = self.ranks.union(
+            self._labels(model).place for model in saving if model.is_updated
         )
 
         def save(model: Model) -> Snapshot:
-            labels = replace(
-                common, model=model.origin.name[0], role=str(model.role), updates=model.is_updated
-            )
-            store = Store(self.options.cache_dir, self.device.limits.threads)
-            return model.save(store, labels, whole=self.options.whole_image)
+            labels = replace(self._labels(model), members=sorted(members))
+            return model.save(self._store, labels, whole=self.options.whole_image)
 
         saved = self.ranks.together(lambda: {model: save(model) for model in saving})
         # Only now, so that a crash at any moment leaves one whole set on the disk.
         for model in saving:
-            model.retire_images()
+            model.saver.retire_images()
         return saved
+
+    def _labels(self, model: Model) -> Labels:
+        engine, name = self.engine, model.origin.name[0]
+        whose = Labels(name, str(model.role), engine.rank, model.is_updated, engine.number)
+        return replace(whose, layout=engine.layout, run=self._run, sequence=self._sequence)
 
     def _unmap(self, level: int, saved: dict[Model, Snapshot]) -> None:
         memory = self.state.memory
         if self.state.is_mapped:
+            for model in self.models:
+                model.saver.stop()
             self.state.fall_asleep(level, saved)
             self.engine.sleep(level)
         elif memory.is_partial or memory.tags != TAGS:
@@ -246,7 +259,7 @@ class Controller:
             if isinstance(state[model], Valid):
                 # So that a failed load leaves this rank free to try again.
                 state.become(model, Discarded(None))
-        outcome.add(load.run(jobs, Write(self.engine, state)))
+        outcome.add(load.run(jobs, Write(self.engine, state), may_replay=True))
 
     def _job(self, model: Model) -> load.Job:
         try:

@@ -77,6 +77,7 @@ class Engine(Protocol):
     rank: int
     layout: Mapping[str, int]
     modules: list[Module]
+    can_sleep: bool
     #: Whether the drafter's weights lie in the target's checkpoint.
     is_mtp: bool
     #: The embedding's shape in a checkpoint, if the head is tied to it.

@@ -1,5 +1,6 @@
-"""Streams whole checkpoints through the models' own `load_weights`, and checks the result."""
+"""Loads whole checkpoints, by a replay or through the models' own code, and checks the result."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -7,10 +8,15 @@ import torch
 from fastreload.checkpoint.catalog import Catalog
 from fastreload.device import Use
 from fastreload.errors import CheckpointError, WakeError, some
+from fastreload.restore import snapshot as snapshots
+from fastreload.restore.snapshot import Snapshot
 from fastreload.restore.stream import Feed, stream
 from fastreload.worker.model import Model
 from fastreload.worker.recorder import Outcome, Route
+from fastreload.worker.state import Discarded, Valid, Weights
 from fastreload.worker.write import Write
+
+Digests = dict[Model, torch.Tensor]
 
 
 @dataclass
@@ -23,20 +29,36 @@ class Job:
     must_match: bool
 
     def __post_init__(self) -> None:
-        trace = self.model.validator.check(self.catalog)
-        self.reads = trace.reads if trace else range(len(self.catalog.entries))
+        self.trace = self.model.validator.check(self.catalog)
+        self.reads = self.trace.reads if self.trace else range(len(self.catalog.entries))
         self.has_same_files = self.catalog.is_same(self.model.origin.catalog)
 
 
-def run(jobs: list[Job], write: Write) -> Outcome:
+@dataclass
+class _Part:
+    """Some layers of a model by their parameters, and the numbers of the tensors that fill them."""
+
+    job: Job
+    names: set[str] | None
+    reads: Collection[int]
+
+
+def run(jobs: list[Job], write: Write, *, may_replay: bool) -> Outcome:
     """Call it on every rank, even with no jobs."""
-    outcome = Outcome(Route.STREAM)
+    outcome, whole = Outcome(), [_Part(job, None, job.reads) for job in jobs]
+
+    def is_suspect(digests: Digests) -> bool:
+        is_wrong = any(job.has_same_files and _wrong(job, digests[job.model]) for job in jobs)
+        return any(write.ranks.gather(is_wrong))
+
     with write.or_abort():
-        digests = _load(jobs, write, outcome, in_place=True)
-        # The same files gave other bytes, so some layer may not be safe to load in place.
-        is_suspect = any(_wrong(job, digests[job.model]) and job.has_same_files for job in jobs)
-        if any(write.ranks.gather(is_suspect)):
-            digests = _load(jobs, write, outcome, in_place=False)
+        digests = _replay(jobs, write, outcome) if may_replay else None
+        outcome.route = Route.REPLAY
+        if digests is None or is_suspect(digests):
+            outcome.route, digests = Route.STREAM, _stream(whole, write, outcome, in_place=True)
+            # The same files gave other bytes, so some layer may not be safe to load in place.
+            if is_suspect(digests):
+                digests = _stream(whole, write, outcome, in_place=False)
         write.step(lambda: _check(jobs, digests))
         write.commit()
     outcome.verified = all(
@@ -48,33 +70,94 @@ def run(jobs: list[Job], write: Write) -> Outcome:
     return outcome
 
 
-def _load(
-    jobs: list[Job], write: Write, outcome: Outcome, *, in_place: bool
-) -> dict[Model, torch.Tensor]:
-    def load() -> None:
+def _replay(jobs: list[Job], write: Write, outcome: Outcome) -> Digests | None:
+    """Replay what the checkpoints hold as it is, and stream the rest, if every rank can."""
+    ranks = write.ranks
+    found = ranks.together(lambda: [_snapshot(job, write.state[job.model]) for job in jobs])
+    if not all(ranks.gather(all(found))):
+        return None
+    saved = {job.model: each for job, each in zip(jobs, found, strict=True) if each}
+    # Some loaders run collectives, so all ranks load the same layers.
+    lacking = ranks.union((j.model.role, n) for j in jobs for n in _lacking(j, saved[j.model]))
+    parts = [_part(job, {n for role, n in lacking if role is job.model.role}) for job in jobs]
+    is_streaming = {role for role, _ in lacking}
+    write.make_room(any(part.job.model.processed_anew & (part.names or set()) for part in parts))
+
+    def replay() -> bool:
+        for model in saved:
+            write.open(model, None)
+        rest = [saved[p.job.model].without(p.job.model.holding(p.names or ())) for p in parts]
+        done = snapshots.restore(rest, jobs[0].model.device)
+        outcome.bytes_read += done.bytes_read
+        outcome.cold += done.cold
+        return not any(done.problems)
+
+    if not all(ranks.gather(write.step(lambda: not jobs or replay()))):
+        return None
+    if is_streaming:
+        streamed = [part for part in parts if part.job.model.role in is_streaming]
+        return _stream(streamed, write, outcome, in_place=True)
+    return {model: each.digests for model, each in saved.items()}
+
+
+def _snapshot(job: Job, weights: Weights) -> Snapshot | None:
+    """A replay runs no loading code, so all that this derives must still be the checkpoint's."""
+    model = job.model
+    if not (job.must_match and job.trace):
+        return None
+    if isinstance(weights, Valid) and not model.layers.hides_weights:
+        model.record()
+    elif not isinstance(weights, Discarded) or weights.written or weights.error:
+        return None
+    return None if model.is_updated else model.from_checkpoint(job.catalog)
+
+
+def _lacking(job: Job, snapshot: Snapshot) -> set[str]:
+    """Name what a replay would not give. A tensor that is not just copied may fill a buffer."""
+    model, trace = job.model, job.trace
+    names = set(model.storages.names_in(snapshot.lacking | model.spared))
+    if trace and trace.computed:
+        names |= {name for name, sources in trace.sources.items() if sources & trace.computed}
+        # It stands for the buffers.
+        names.add("")
+    return names
+
+
+def _part(job: Job, lacking: set[str]) -> _Part:
+    model, trace = job.model, job.trace
+    assert trace
+    derived = {write.parameter for write in model.validator.derived.writes} if lacking else set()
+    layers = [layer for layer in model.layers.grouped if (lacking | derived).intersection(layer)]
+    names = {name for layer in layers for name in layer}
+    wanted = trace.computed.union(*(trace.sources.get(name, ()) for name in names))
+    return _Part(job, names, {n for n in job.reads if job.catalog.entries[n].name in wanted})
+
+
+def _stream(parts: list[_Part], write: Write, outcome: Outcome, *, in_place: bool) -> Digests:
+    def feed(part: _Part) -> Feed:
         # Tensors already on the device load fastest, but every rank would get them unsharded.
-        is_whole = in_place and write.engine.layout["tensor"] == 1
-        feeds = [
-            Feed(
-                j.catalog,
-                j.reads,
-                Use.COPY if is_whole and not j.model.validator.repacked else Use.SLICE,
-            )
-            for j in jobs
-        ]
-        loadings = [write.open(job.model, None, in_place=in_place) for job in jobs]
-        with stream(feeds, jobs[0].model.device) as streams:
-            for job, loading, pairs in zip(jobs, loadings, streams, strict=True):
-                job.model.padding.reset()
-                loading.open(None)
-                loading.feed(pairs)
+        is_copied = in_place and write.engine.layout["tensor"] == 1
+        is_copied &= not part.job.model.validator.repacked
+        return Feed(part.job.catalog, part.reads, Use.COPY if is_copied else Use.SLICE)
+
+    def load() -> None:
+        feeds = list(map(feed, parts))
+        loadings = [write.open(part.job.model, None, in_place=in_place) for part in parts]
+        with stream(feeds, parts[0].job.model.device) as streams:
+            for part, loading, pairs in zip(parts, loadings, streams, strict=True):
+                model, is_whole = part.job.model, part.names is None
+                others = set(range(len(model.storages.sizes))) - model.holding(part.names or ())
+                model.padding.reset(skip=() if is_whole else others)
+                loading.open(part.names)
+                loading.feed(pair for n, pair in enumerate(pairs) if is_whole or n in part.reads)
                 loading.finish()
         write.engine.refresh()
-        outcome.bytes_read += sum(feed.bytes_read for feed in feeds)
-        outcome.cold += [feed.catalog.core for feed in feeds if feed.uncached_bytes]
+        outcome.bytes_read += sum(each.bytes_read for each in feeds)
+        outcome.cold += [each.catalog.core for each in feeds if each.uncached_bytes]
 
-    write.make_room(any(job.model.processed_anew or not in_place for job in jobs))
-    write.step(lambda: load() if jobs else None)
+    is_whole = [part.job.model for part in parts if part.names is None]
+    write.make_room(any(model.processed_anew or not in_place for model in is_whole))
+    write.step(lambda: load() if parts else None)
     return write.digests()
 
 
@@ -86,7 +169,7 @@ def _wrong(job: Job, found: torch.Tensor) -> list[str]:
     return model.storages.names_in(n for n in differing if n not in model.padding.zeroed)
 
 
-def _check(jobs: list[Job], digests: dict[Model, torch.Tensor]) -> None:
+def _check(jobs: list[Job], digests: Digests) -> None:
     for job in jobs:
         if not (names := _wrong(job, digests[job.model])):
             continue

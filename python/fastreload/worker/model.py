@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 import torch
 
+from fastreload.checkpoint.catalog import Catalog
 from fastreload.device import Device
 from fastreload.errors import CheckpointError, some
 from fastreload.restore import snapshot as snapshots
@@ -13,8 +14,9 @@ from fastreload.restore.marks import Marks
 from fastreload.restore.padding import Padding
 from fastreload.restore.snapshot import Snapshot, Verbatim
 from fastreload.restore.storages import Storages, address
-from fastreload.restore.store import Image, Store
+from fastreload.restore.store import Store
 from fastreload.worker.engine import Module
+from fastreload.worker.saver import Saver, Take
 from fastreload.worker.validator import Validator
 
 logger = logging.getLogger("vllm.fastreload")
@@ -36,9 +38,7 @@ class Model:
         #: As last recorded, by a write or before a sleep; and as a checkpoint last left them.
         self.digests = self.loaded_digests = self.live_digests()
         self._has_hidden_update = False
-        #: What the last sleep saved, which the next may use again.
-        self.saved: Snapshot | None = None
-        self._images: list[Image] = []
+        self.saver = Saver()
 
     @property
     def is_updated(self) -> bool:
@@ -83,38 +83,47 @@ class Model:
         self._has_hidden_update = self.layers.hides_weights and not is_checkpoint
         if is_checkpoint:
             self.loaded_digests = digests
-            if self.saved and self.saved.verbatim:
-                is_current = self.saved.verbatim.catalog.is_same(self.origin.catalog)
-                # It holds its checkpoint open, whose disk space would never come back.
-                self.saved = self.saved if is_current else None
+            saved = self.saver.last
+            if not (
+                saved and saved.verbatim and saved.verbatim.catalog.is_same(self.origin.catalog)
+            ):
+                self.saver.forget()
 
     def save(self, store: Store, labels: Labels, *, whole: bool) -> Snapshot:
         """Make sure that files hold every recorded byte that a sleep discards."""
-        is_same = self.digests.shape == self.loaded_digests.shape
-        changed = self.storages.holding(self.digests != self.loaded_digests) if is_same else ()
-        verbatim, skipped = None if whole else self._verbatim(), self.spared.difference(changed)
-        self.saved = snapshots.take(
-            self.storages, self.digests, verbatim, store, labels, self.saved, skipped=skipped
-        )
-        if self.saved.image and self.saved.image not in self._images:
-            self._images.append(self.saved.image)
-        return self.saved.without(self.spared)
+        self.saver.wait()
+        verbatim = None if whole else self._verbatim()
+        return self.saver.save(self._take(verbatim, store, labels)).without(self.spared)
 
-    @property
-    def image(self) -> Image | None:
-        return self._images[-1] if self._images else None
+    def prepare(self, store: Store | None, labels: Labels, *, whole: bool) -> None:
+        """Start on what a sleep would save. With no `store`, only plan what the checkpoint has."""
+        if self.saver.is_prepared or self.is_updated or not self.origin.is_real:
+            return
+        verbatim = None if whole else self._verbatim()
+        nbytes = snapshots.estimate(verbatim, self.storages, skipped=self.spared)
+        if store and nbytes and (problem := store.check(nbytes)):
+            logger.warning("A level-2 sleep will fail to save the %s. %s", self.role, problem)
+            store = None
+        self.saver.prepare(self._take(verbatim, store, labels), str(self.role))
 
-    def retire_images(self) -> None:
-        """Delete the images that the last `save` has superseded."""
-        current = self.saved.image if self.saved else None
-        for image in self._images:
-            if image is not current:
-                image.retire()
-        self._images = [current] if current else []
+    def from_checkpoint(self, catalog: Catalog) -> Snapshot | None:
+        """Return a snapshot of the loaded weights that reads nothing but these files, if any."""
+        self.saver.wait()
+        saved = self.saver.last
+        if not saved or not saved.verbatim or saved.image or saved.storages is not self.storages:
+            return None
+        is_same = catalog.is_same(saved.verbatim.catalog)
+        return saved if is_same and torch.equal(saved.digests, self.loaded_digests) else None
+
+    def holding(self, names: Collection[str]) -> set[int]:
+        """Return the numbers of the storages that these parameters lie in."""
+        wanted = set(names)
+        return {n for n, held in enumerate(self.storages.names) if not wanted.isdisjoint(held)}
 
     def mark(self, written: Collection[int]) -> Marks:
         """Put marks in the weights, but for the `written` storages, which stay as they are."""
-        return Marks(self.storages, self._dtypes, self.padding, self.spared, written)
+        threads = self.device.limits.threads
+        return Marks(self.storages, self._dtypes, self.padding, self.spared, written, threads)
 
     def _borrowed(self) -> Collection[int]:
         return self._target.storages.numbers if self._target else ()
@@ -129,8 +138,18 @@ class Model:
         self.padding, self.spared = padding, spared
         self._dtypes = {numbers[name]: p.dtype for name, p in parameters.items()}
 
+    def _take(self, verbatim: Verbatim | None, store: Store | None, labels: Labels) -> Take:
+        storages, digests = self.storages, self.digests
+        is_same = digests.shape == self.loaded_digests.shape
+        changed = storages.holding(digests != self.loaded_digests) if is_same else ()
+        skipped = self.spared.difference(changed)
+        return lambda earlier, stop: snapshots.take(
+            storages, digests, verbatim, store, labels, earlier, skipped=skipped, stop=stop
+        )
+
     def _verbatim(self) -> Verbatim | None:
-        known = self.saved.verbatim if self.saved and self.saved.storages is self.storages else None
+        saved = self.saver.last
+        known = saved.verbatim if saved and saved.storages is self.storages else None
         if not self.origin.catalog:
             return None
         try:
@@ -141,5 +160,5 @@ class Model:
             if trace:
                 return Verbatim(catalog, trace.hints, parameters, self.storages, self.device)
         except CheckpointError as error:
-            logger.warning("fastreload saves the whole %s in an image. %s", self.role, error)
+            logger.warning("A wake cannot take the %s from its checkpoint. %s", self.role, error)
         return None

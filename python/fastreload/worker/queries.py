@@ -4,10 +4,12 @@ import copy
 import time
 from collections.abc import Sequence
 
+from fastreload import _core
 from fastreload.errors import WakeError, some
 from fastreload.reports import ModelReport, Report
 from fastreload.worker.controller import Controller
 from fastreload.worker.engine import Role
+from fastreload.worker.model import Model
 from fastreload.worker.ranks import Agreed
 from fastreload.worker.state import Discarded, Valid
 
@@ -24,17 +26,19 @@ def status(controller: Controller) -> Report:
         valid=set(names.values()) == {"valid"},
         refusal=state.refusal(),
         prefetching=not all(prefetch.is_done() for prefetch in recorder.prefetches),
+        preparing=any(model.saver.is_busy for model in controller.models),
         last=copy.deepcopy(recorder.last),
         totals=copy.deepcopy(recorder.totals),
     )
     report = recorder.report(None, fields)
     for model, name in names.items():
+        image = (saved := model.saver.last) and saved.image
         report["models"][str(model.role)] |= ModelReport(
             valid=name == "valid",
             state=name,
             updated=model.is_updated,
-            image=str(model.image.path) if model.image else None,
-            image_bytes=model.image.plan.nbytes if model.image else 0,
+            image=str(image.path) if image else None,
+            image_bytes=image.plan.nbytes if image else 0,
         )
     return report
 
@@ -70,11 +74,13 @@ def verify(controller: Controller) -> Report:
 
 
 def prefetch(controller: Controller) -> Report:
+    def start_one(model: Model) -> _core.Prefetch:
+        saved = model.saver.last
+        is_whole = saved and not saved.lacking
+        return (saved.plan if saved and is_whole else model.origin.as_loaded().core).prefetch()
+
     def start() -> None:
-        controller.recorder.prefetches = [
-            (model.saved.plan if model.saved else model.origin.as_loaded().core).prefetch()
-            for model in controller.models
-        ]
+        controller.recorder.prefetches = list(map(start_one, controller.models))
 
     try:
         controller.ranks.together(start, call="prefetch")

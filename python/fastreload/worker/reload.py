@@ -29,7 +29,7 @@ def reload(
         controller.begin("reload", repr(models), repr(route), path is None, draft_path is None)
         paths = controller.ranks.together(lambda: _paths(controller, models, path, draft_path))
         controller.ranks.together(lambda: _check_route(route))
-        outcome.add(_from_disk(controller, paths, may_skip=route == "auto"))
+        outcome.add(_from_disk(controller, paths, is_auto=route == "auto"))
 
 
 def reload_weights(controller: Controller, path: str | None) -> None:
@@ -43,7 +43,7 @@ def reload_weights(controller: Controller, path: str | None) -> None:
             paths[Role.DRAFT] = moved or (target.name if _has_parted(controller) else None)
         elif not (moved or controller.engine.is_mtp) or _needs_drafter(controller):
             paths[Role.DRAFT] = None
-        outcome.add(_from_disk(controller, paths, may_skip=True))
+        outcome.add(_from_disk(controller, paths, is_auto=True))
 
 
 def reload_by_vllm(controller: Controller, path: str | None, stock: Callable[[], None]) -> None:
@@ -53,23 +53,24 @@ def reload_by_vllm(controller: Controller, path: str | None, stock: Callable[[],
     if _needs_drafter(controller):
         moved = (path, None) if path and controller.engine.is_mtp else None
         with controller.recorder.recording("reload") as outcome:
-            outcome.add(_from_disk(controller, {Role.DRAFT: moved}, may_skip=True))
+            outcome.add(_from_disk(controller, {Role.DRAFT: moved}, is_auto=True))
 
 
-def _from_disk(controller: Controller, paths: Paths, *, may_skip: bool) -> Outcome:
+def _from_disk(controller: Controller, paths: Paths, *, is_auto: bool) -> Outcome:
     """Load the checkpoints as they are now. With the load format, skip what is already loaded."""
     ranks, engine = controller.ranks, controller.engine
     jobs = ranks.together(lambda: _jobs(controller, paths))
-    may_skip &= controller.options.restore is not None
+    may_skip = is_auto and controller.options.restore is not None
     stale = ranks.together(lambda: [j for j in jobs if not (may_skip and _has(controller, j))])
     outcome = Outcome(controller.recorder.last_route, verified=True)
     if roles := ranks.union(job.model.role for job in stale):
         chosen = [job for job in jobs if job.model.role in roles]
-        outcome = load.run(chosen, Write(engine, controller.state))
+        outcome = load.run(chosen, Write(engine, controller.state), may_replay=is_auto)
     for model in controller.models:
         model.origin.name = paths.get(model.role) or model.origin.name
     if (moved := paths.get(Role.TARGET)) and moved != engine.checkpoint():
         engine.set_checkpoint(moved[0])
+    controller.prepare()
     return outcome
 
 

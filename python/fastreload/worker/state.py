@@ -123,10 +123,10 @@ class State:
     def set_tags(self, tags: frozenset[str], *, is_partial: bool = False) -> None:
         self._memory = Memory(tags, self._memory.level, is_partial) if tags else Memory()
 
-    def settle(self) -> None:
-        """Take in what a trainer has written behind our back."""
-        for model, weights in self._weights.items():
-            if (seen := self.seen(model)) is not weights:
+    def settle(self, *models: Model) -> None:
+        """Take in what a trainer has written behind our back, to these models or to all."""
+        for model in models or self._weights:
+            if (seen := self.seen(model)) is not self._weights[model]:
                 self.become(model, seen)
 
     def mark(self) -> None:

@@ -339,8 +339,7 @@ def _lacking(model: Model, weights: Weights, written: Regions) -> list[str]:
 
 
 def _digests(model: Model, names: list[str]) -> torch.Tensor:
-    held = zip(model.storages.data, model.storages.names, strict=True)
-    return model.device.digests([data for data, own in held if not set(own).isdisjoint(names)])
+    return model.device.digests([model.storages.data[n] for n in sorted(model.holding(names))])
 
 
 def _partial(model: Model, names: list[str]) -> WakeError:

@@ -24,7 +24,7 @@ class Write:
     """Open models and write to them inside `step`, and then `commit`, or else `abort`."""
 
     def __init__(self, engine: Engine, state: State) -> None:
-        self.engine, self.ranks, self._state = engine, Ranks(engine), state
+        self.engine, self.ranks, self.state = engine, Ranks(engine), state
         self.loadings: dict[Model, Loading] = {}
         self._other_digests: dict[Model, torch.Tensor] = {}
         self._room: ExitStack | None = None
@@ -33,7 +33,7 @@ class Write:
         """Run `action` on every rank."""
 
         def write() -> T:
-            self._state.check_mapped()
+            self.state.check_mapped()
             with self.engine.writing():
                 return action()
 
@@ -63,9 +63,10 @@ class Write:
 
     def open(self, model: Model, regions: Regions | None, *, in_place: bool = True) -> Loading:
         """Announce that these regions of the model, or else any, are about to be written."""
-        state = self._state
+        state = self.state
         if model not in self.loadings:
-            state.settle()
+            model.saver.stop()
+            state.settle(model)
             model.follow_storages()
             before = state[model]
             if isinstance(before, Writing):
@@ -83,7 +84,7 @@ class Write:
         return self.loadings[model]
 
     def writing(self, model: Model) -> Writing:
-        if not isinstance(weights := self._state[model], Writing):
+        if not isinstance(weights := self.state[model], Writing):
             raise AssertionError(f"The {model.role} is not open for writing.")
         return weights
 
@@ -93,7 +94,7 @@ class Write:
     def commit(self, outcome: Callable[[Model], Weights] = lambda _: Valid()) -> None:
         self.step(self._give_back_room)
         for model in self.loadings:
-            self._state.become(model, outcome(model))
+            self.state.become(model, outcome(model))
         self.loadings = {}
 
     def abort(self, error: str) -> None:
@@ -103,9 +104,9 @@ class Write:
         for model, loading in loadings.items():
             # Until the layers are back in order, nothing else is known of the weights.
             left = _tidy(partial(self._abandon, model, loading, error))
-            self._state.become(model, left or Damaged(error))
+            self.state.become(model, left or Damaged(error))
         _tidy(self._give_back_room)
-        _tidy(self._state.mark)
+        _tidy(self.state.mark)
 
     def _abandon(self, model: Model, loading: Loading, error: str) -> Weights:
         loading.abandon()
