@@ -16,6 +16,7 @@ __all__ = [
     "Plan",
     "Prefetch",
     "Reader",
+    "Ring",
     "Staging",
     "Stream",
     "cores",
@@ -142,6 +143,23 @@ class Plan:
     def stream(self, staging: Staging, threads: int) -> Stream:
         """Gather the pieces into staging, in storage order."""
     def prefetch(self) -> Prefetch: ...
+
+@final
+class Ring:
+    """Host memory that stays pinned, from which reading threads start copies to one GPU."""
+
+    def __new__(cls, driver: str, device: int, limit: int, threads: int) -> Self:
+        """Load the library `driver`, and pin what `threads` can use, up to `limit` bytes."""
+    @property
+    def size(self) -> int: ...
+    def replay(
+        self, plans: Sequence[tuple[Plan, Sequence[tuple[int, int] | CapsuleType]]], threads: int
+    ) -> list[int]:
+        """Write each plan to its storages, after the device's earlier work, and wait for that.
+
+        A storage is its address and size on the device, or a capsule as for `digest_memory`.
+        Returns the bytes that each plan read past the page cache.
+        """
 
 @final
 class Prefetch:

@@ -74,6 +74,9 @@ class LateRuntime:
         if not _is_mapped(address, self.pinned.pop(address)):
             self.faults.append("memory was freed while it was pinned")
 
+    def ring(self, limit, threads):
+        """It has none, as under ROCm."""
+
     def is_pinned(self, address):
         return any(0 <= address - start < size for start, size in self.pinned.items())
 

@@ -110,6 +110,15 @@ def test_scratch_is_bounded_and_given_back_before_the_kv_cache_wakes(runtime, pa
     assert not runtime.holds_scratch
 
 
+@pytest.mark.parametrize("step", [1, 3], ids=["all", "some"])
+def test_a_model_that_keeps_its_tensors_does_not_fill_the_device(runtime, path, step):
+    with receive(Cuda(Limits(STAGING), runtime), write(path, EVEN), Use.COPY) as delivery:
+        copies = load(runtime, list(islice(delivery.tensors, 0, None, step)))
+    assert are(copies, dict(list(EVEN.items())[::step]))
+    assert 0 < runtime.most_scratch <= 3 * STAGING
+    assert not runtime.holds_scratch
+
+
 @each_use
 @pytest.mark.parametrize("count", [0, 1, 30])
 @pytest.mark.parametrize("error", [None, KeyboardInterrupt])

@@ -1,7 +1,7 @@
 """What every device offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -66,6 +66,9 @@ class Replayed(NamedTuple):
     uncached_bytes: int
 
 
+Plans = Sequence[tuple[_core.Plan, Sequence[torch.Tensor]]]
+
+
 class Device(ABC):
     """A storage is given as a flat tensor of bytes, and digests as an int64 tensor on the host."""
 
@@ -81,6 +84,12 @@ class Device(ABC):
     @abstractmethod
     def replay(self, plans: Sequence[tuple[_core.Plan, Sequence[torch.Tensor]]]) -> list[Replayed]:
         """Write each plan to its storages."""
+
+    def replay_checked(
+        self, plans: Plans, is_right: Callable[[list[Replayed]], bool]
+    ) -> list[Replayed]:
+        """The same, but a device with a second way to write tries it unless `is_right`."""
+        return self.replay(plans)
 
     @abstractmethod
     def digests(self, storages: Sequence[torch.Tensor]) -> torch.Tensor:

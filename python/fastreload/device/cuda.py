@@ -1,19 +1,24 @@
-"""Weights on a GPU: files to pinned staging to the device, with all three at work at once."""
+"""Weights on a GPU: files to pinned staging to the device, with all three at work at once.
+
+A replay goes through the core's ring. Streams, and replays that the ring fails, go through torch.
+"""
 
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from itertools import groupby, islice
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from fastreload import _core
 from fastreload.checkpoint.catalog import Catalog, Entry
 from fastreload.device import memory
-from fastreload.device.base import Delivery, Device, Limits, Replayed, Use
+from fastreload.device.base import Delivery, Device, Limits, Plans, Replayed, Use
 from fastreload.device.runtime import Event, Runtime
+from fastreload.errors import CheckpointError, Error, sentence
 
 #: Batches that are on their way to the device ahead of the consumer.
 _BATCHES_AHEAD = 4
@@ -37,11 +42,36 @@ class _Gate:
         return self._stream.next()
 
 
+class _Held:
+    """Counts the device scratch behind the tensors that a consumer has not let go."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._sizes: dict[StorageWeakRef, int] = {}
+
+    def is_too_much_with(self, tensor: torch.Tensor) -> bool:
+        storage = tensor.untyped_storage()
+        if (reference := StorageWeakRef(storage)) in self._sizes:
+            return False
+        self._sizes = {ref: size for ref, size in self._sizes.items() if not ref.expired()}
+        self._sizes[reference] = storage.nbytes()
+        return sum(self._sizes.values()) > self._limit
+
+
 class Cuda(Device):
-    def __init__(self, limits: Limits, runtime: Runtime) -> None:
+    """Without `use_ring`, replays take the torch path from the start."""
+
+    def __init__(self, limits: Limits, runtime: Runtime, *, use_ring: bool = True) -> None:
         super().__init__(limits)
         self._runtime = runtime
         self._warned = False
+        self._may_use_ring = use_ring
+        self._ring: _core.Ring | None = None
+
+    @property
+    def ring_bytes(self) -> int:
+        """The host memory that stays pinned between wakes. It is 0 on the torch path."""
+        return self._ring.size if self._ring else 0
 
     @contextmanager
     def receive(
@@ -49,22 +79,105 @@ class Cuda(Device):
     ) -> Iterator[Delivery]:
         reader, entries = self._reader(catalog), catalog.entries
         sizes = [entries[number].nbytes for number in order]
-        staging = self._staging(share, sum(sizes))
-        # The consumer's last tensor, the one it asks for, and the one on its way.
-        room = 3 * max(sizes, default=0) + staging.size
-        on_device = use is Use.KEEP or (use is Use.COPY and self._runtime.free_bytes() > room)
-        lend = _core.Lend.NEVER if on_device else _core.Lend.OVERFLOW
-        stream = reader.stream(order, staging, lend=lend, split=on_device)
-        with ExitStack() as stack:
+        staging, largest = self._staging(share, sum(sizes)), max(sizes, default=0)
+        # The consumer's last tensor and the one that it asks for. As much again is on its way.
+        may_hold = 2 * largest + staging.size
+        on_device = use is Use.KEEP or (
+            use is Use.COPY and self._runtime.free_bytes() > 2 * may_hold
+        )
+        stack, streams = ExitStack(), list[_core.Stream]()
+
+        def start(order: list[int], on_device: bool) -> Generator[torch.Tensor, None, None]:
+            lend = _core.Lend.NEVER if on_device else _core.Lend.OVERFLOW
+            streams.append(reader.stream(order, staging, lend=lend, split=on_device))
             if on_device and use is Use.COPY:
                 stack.callback(self._runtime.release_scratch)
-            gate = stack.enter_context(self._pinned(staging, stream))
+            gate = stack.enter_context(self._pinned(staging, streams[-1]))
             hand_over = self._on_device if on_device else self._on_host
-            delivery = Delivery(reader, stack.enter_context(closing(hand_over(gate, entries))))
-            yield delivery
-            delivery.uncached_bytes = stream.close()
+            return stack.enter_context(closing(hand_over(gate, entries)))
 
-    def replay(self, plans: Sequence[tuple[_core.Plan, Sequence[torch.Tensor]]]) -> list[Replayed]:
+        def bounded(tensors: Iterator[torch.Tensor]) -> Generator[torch.Tensor, None, None]:
+            """A model that keeps its tensors gets the rest on the host, or it would fill a GPU."""
+            held = _Held(may_hold)
+            for given, tensor in enumerate(tensors):
+                if held.is_too_much_with(tensor):
+                    del tensor
+                    stack.close()
+                    # What the model holds now is free only when it has finished.
+                    stack.callback(self._runtime.release_scratch)
+                    yield from start(order[given:], on_device=False)
+                    return
+                yield tensor
+
+        with stack:
+            tensors = start(order, on_device)
+            with closing(bounded(tensors) if on_device and use is Use.COPY else tensors) as given:
+                delivery = Delivery(reader, given)
+                yield delivery
+            delivery.uncached_bytes = streams[-1].close()
+
+    def replay(self, plans: Plans) -> list[Replayed]:
+        return self.replay_checked(plans, lambda _: True)
+
+    def replay_checked(
+        self, plans: Plans, is_right: Callable[[list[Replayed]], bool]
+    ) -> list[Replayed]:
+        """The ring is given up for good only where torch succeeds with the same files."""
+        fault = None
+        try:
+            if (replayed := self._replay_by_ring(plans)) is not None:
+                if is_right(replayed):
+                    return replayed
+                fault = "they gave wrong bytes, which the digests caught"
+        except CheckpointError:
+            raise
+        except Exception as error:
+            fault = sentence(error)
+        replayed = self._replay_by_torch(plans)
+        if fault and is_right(replayed):
+            self._ring, self._may_use_ring = None, False
+            warnings.warn(
+                f"Copies through the CUDA driver failed ({fault}). Wakes now copy through "
+                "torch, which is slower.",
+                stacklevel=2,
+            )
+        return replayed
+
+    def _replay_by_ring(self, plans: Plans) -> list[Replayed] | None:
+        """Return `None` if there is no ring, or it cannot reach some storage."""
+        if not (ring := self._open_ring()):
+            return None
+        placed = []
+        for plan, storages in plans:
+            places = []
+            for storage in storages:
+                if (address := self._runtime.address(storage)) is not None:
+                    places.append((address, storage.nbytes))
+                elif storage.is_cpu:
+                    places += memory.capsules([storage])
+                else:
+                    return None
+            placed.append((plan, places))
+        # The storages may have writes queued on other streams.
+        self._runtime.synchronize()
+        uncached = ring.replay(placed, self.limits.threads)
+        return list(map(Replayed, [self.digests(storages) for _, storages in plans], uncached))
+
+    def _open_ring(self) -> _core.Ring | None:
+        if self._may_use_ring and not self._ring:
+            try:
+                self._ring = self._runtime.ring(self.limits.staging_bytes, self.limits.threads)
+            except Error as error:
+                self._warn_once(f"Wakes copy to the GPU through torch, which is slower: {error}.")
+            self._may_use_ring = self._ring is not None
+        return self._ring
+
+    def _warn_once(self, text: str) -> None:
+        if not self._warned:
+            self._warned = True
+            warnings.warn(text, stacklevel=3)
+
+    def _replay_by_torch(self, plans: Plans) -> list[Replayed]:
         # The storages may have writes queued on other streams.
         self._runtime.synchronize()
         total = max(sum(plan.nbytes for plan, _ in plans), 1)
@@ -103,12 +216,10 @@ class Cuda(Device):
             gate = _Gate(stream)
             if self._runtime.pin(staging.address, staging.size):
                 stack.callback(self._runtime.unpin, staging.address)
-            elif not self._warned:
-                self._warned = True
-                warnings.warn(
+            else:
+                self._warn_once(
                     f"The driver refused to pin {staging.size:,} bytes, so copies to the GPU "
-                    "are slower. Raise the limit on locked memory, or lower staging_bytes.",
-                    stacklevel=2,
+                    "are slower. Raise the limit on locked memory, or lower staging_bytes."
                 )
             stack.callback(self._runtime.synchronize)
             yield gate

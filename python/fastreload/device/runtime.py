@@ -7,6 +7,10 @@ from typing import Protocol
 
 import torch
 
+from fastreload import _core
+
+_DRIVER = "libcuda.so.1"
+
 
 class Event(Protocol):
     def query(self) -> bool: ...
@@ -16,7 +20,7 @@ class Event(Protocol):
 @cache
 def _driver() -> ctypes.CDLL:
     # Not the runtime API, which would report a refusal again at torch's next kernel launch.
-    driver = ctypes.CDLL("libcuda.so.1")
+    driver = ctypes.CDLL(_DRIVER)
     driver.cuMemHostRegister_v2.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint)
     driver.cuMemHostUnregister.argtypes = (ctypes.c_void_p,)
     return driver
@@ -43,6 +47,16 @@ class Runtime:
         with torch.cuda.device(self._device):
             self._copies.query()
             _driver().cuMemHostUnregister(address)
+
+    def ring(self, limit: int, threads: int) -> _core.Ring | None:
+        """`None` under ROCm. It raises if the driver cannot be loaded or refuses to pin."""
+        if torch.version.hip:
+            return None
+        return _core.Ring(_DRIVER, self._device.index, limit, threads)
+
+    def address(self, storage: torch.Tensor) -> int | None:
+        """Where the driver finds the storage, or `None` unless it is on this GPU."""
+        return storage.data_ptr() if storage.device == self._device else None
 
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info(self._device)[0]

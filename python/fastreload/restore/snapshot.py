@@ -200,7 +200,10 @@ def restore(snapshots: Sequence[Snapshot], device: Device) -> Restored:
 
 def replay(snapshots: Sequence[Snapshot], device: Device) -> Restored:
     """Make one attempt at all of them together. It raises if a file cannot be read."""
-    replayed = device.replay([(s.plan, s.storages.data) for s in snapshots])
+    replayed = device.replay_checked(
+        [(s.plan, s.storages.data) for s in snapshots],
+        lambda found: not any(s.problem(f.digests) for s, f in zip(snapshots, found, strict=True)),
+    )
     problems, cold = [], []
     for snapshot, (digests, uncached_bytes) in zip(snapshots, replayed, strict=True):
         problems.append(snapshot.problem(digests))

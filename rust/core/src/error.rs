@@ -16,6 +16,8 @@ pub enum Error {
     Memory { bytes: usize, source: io::Error },
     #[error("{0}")]
     Argument(String),
+    #[error("{0}")]
+    Driver(String),
     #[error("interrupted")]
     Interrupted,
     #[error("internal error in fastreload: {0}")]

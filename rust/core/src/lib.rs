@@ -2,11 +2,12 @@
 //!
 //! A [`Catalog`] says where each tensor lies. A [`Stream`] brings tensors through
 //! [`Staging`] to a consumer. A [`Plan`] maps file ranges to live storages, and
-//! [`replay`] writes them there and takes their digests.
+//! [`replay`] writes them there and takes their digests. A [`Ring`] writes them to a GPU.
 
 mod batch;
 mod catalog;
 mod digest;
+mod driver;
 mod error;
 mod file;
 mod header;
@@ -16,6 +17,7 @@ mod plan;
 mod prefetch;
 mod read;
 mod replay;
+mod ring;
 mod sigbus;
 mod span;
 mod staging;
@@ -24,6 +26,7 @@ mod stream;
 pub use batch::{Batch, Item};
 pub use catalog::{Catalog, Tensor};
 pub use digest::{CHUNK, KEYS, digest, digest_memory};
+pub use driver::Context;
 pub use error::{Error, Result};
 pub use file::{File, Stamp};
 pub use parallel::Poll;
@@ -31,6 +34,7 @@ pub use plan::{Piece, Plan};
 pub use prefetch::Prefetch;
 pub use read::{ReadOptions, Reader};
 pub use replay::{Replayed, file_digests, replay};
+pub use ring::{Place, Ring};
 pub use span::Span;
 pub use staging::{Block, Staging};
 pub use stream::{Lend, Stream};

@@ -17,7 +17,7 @@ pub fn raise(error: Error) -> PyErr {
         Error::Memory { .. } => PyMemoryError::new_err(message),
         Error::Argument(_) => PyValueError::new_err(message),
         Error::Interrupted => PyKeyboardInterrupt::new_err(()),
-        Error::Internal(_) => python::Error::new_err(message),
+        Error::Driver(_) | Error::Internal(_) => python::Error::new_err(message),
     }
 }
 

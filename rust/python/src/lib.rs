@@ -4,6 +4,7 @@ mod buffer;
 mod catalog;
 mod errors;
 mod plan;
+mod ring;
 mod stream;
 
 #[pyo3::pymodule]
@@ -16,6 +17,8 @@ mod _core {
     use crate::catalog::Catalog;
     #[pymodule_export]
     use crate::plan::{Plan, Prefetch, digest_keys, digest_memory, replay};
+    #[pymodule_export]
+    use crate::ring::Ring;
     #[pymodule_export]
     use crate::stream::{Block, Lend, Reader, Staging, Stream};
 

@@ -18,7 +18,7 @@ fn packed<'py>(py: Python<'py>, digests: &[u64]) -> Bytes<'py> {
 }
 
 #[pyclass(frozen, module = "fastreload._core")]
-pub struct Plan(core::Plan);
+pub struct Plan(pub core::Plan);
 
 #[pymethods]
 #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts owned values")]
