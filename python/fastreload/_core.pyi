@@ -163,7 +163,10 @@ class Ring:
     @property
     def size(self) -> int: ...
     def replay(
-        self, plans: Sequence[tuple[Plan, Sequence[tuple[int, int] | CapsuleType]]], threads: int
+        self,
+        plans: Sequence[tuple[Plan, Sequence[tuple[int, int] | CapsuleType]]],
+        threads: int,
+        direct: bool = True,
     ) -> list[int]:
         """Write each plan to its storages, after the device's earlier work, and wait for that.
 

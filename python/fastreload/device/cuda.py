@@ -160,7 +160,7 @@ class Cuda(Device):
             placed.append((plan, places))
         # The storages may have writes queued on other streams.
         self._runtime.synchronize()
-        uncached = ring.replay(placed, self.limits.threads)
+        uncached = ring.replay(placed, self.limits.threads, self.limits.direct)
         return list(map(Replayed, [self.digests(storages) for _, storages in plans], uncached))
 
     def _open_ring(self) -> _core.Ring | None:
@@ -186,7 +186,7 @@ class Cuda(Device):
             for plan, storages in plans:
                 # Half is shared evenly, so that a small drafter still has large batches.
                 staging = self._staging((plan.nbytes / total + 1 / len(plans)) / 2, plan.nbytes)
-                streams.append(plan.stream(staging, self.limits.threads))
+                streams.append(plan.stream(staging, self.limits.threads, self.limits.direct))
                 turns.append((stack.enter_context(self._pinned(staging, streams[-1])), storages))
             while turns:
                 if self._write_batch(*turns[0]):

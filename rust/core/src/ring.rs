@@ -174,9 +174,11 @@ impl<'a> Lane<'a> {
         self.next = (slot + 1) % self.slots;
         self.copies.wait(slot)?;
         for extent in &batch.extents {
-            let into = address + extent.at as usize;
-            // SAFETY: the batch fits in the slot, which the device has finished reading.
-            unsafe { reader.read(extent.file, &extent.range, into, &mut self.scratch)? };
+            for (within, request) in extent.range.requests() {
+                let into = address + (extent.at + within) as usize;
+                // SAFETY: the batch fits in the slot, which the device has finished reading.
+                unsafe { reader.read(extent.file, &request, into, &mut self.scratch)? };
+            }
         }
         for &Item { owner, start, at, len } in &batch.items {
             let (from, len) = (address + at as usize, len as usize);

@@ -55,18 +55,20 @@ impl Ring {
         Ok(Self { size: ring.size(), ring: Mutex::new(ring) })
     }
 
+    #[pyo3(signature = (plans, threads, direct=true))]
     fn replay(
         &self,
         py: Python,
         plans: Vec<(Bound<Plan>, Vec<Place>)>,
         threads: usize,
+        direct: bool,
     ) -> PyResult<Vec<u64>> {
         let mut placed = vec![];
         for (plan, storages) in &plans {
             let storages = storages.iter().map(Place::converted).collect::<PyResult<_>>()?;
             placed.push((&plan.get().0, storages));
         }
-        let options = core::ReadOptions { threads, direct: true };
+        let options = core::ReadOptions { threads, direct };
         // SAFETY: the caller holds the tensors, and nothing uses a model while it is restored.
         detached(py, |poll| unsafe { self.ring.lock().replay(&placed, options, poll) })
     }
