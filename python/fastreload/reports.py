@@ -59,3 +59,6 @@ class Report(TypedDict, total=False):
     staging_bytes: int
     tied_shape: list[int] | None
     can_split: bool
+    reader: str
+    has_opened: bool
+    on_gpu: bool

@@ -1,5 +1,6 @@
 """Brings a trainer's tensors to the workers, a bounded amount at a time."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 
@@ -7,10 +8,12 @@ import torch
 
 from fastreload.checkpoint.catalog import Entry
 from fastreload.client.steps import Steps
-from fastreload.device import fingerprint, memory
-from fastreload.errors import WakeError
+from fastreload.device import fingerprint, ipc, memory
+from fastreload.errors import WakeError, sentence
 from fastreload.restore.shared import Shared
 from fastreload.worker.routing import is_tied
+
+logger = logging.getLogger("vllm.fastreload")
 
 Step = Callable[..., Steps]
 Described = tuple[Entry, torch.Tensor]
@@ -87,45 +90,110 @@ def hand_over(step: Step, pairs: Iterator[Described], limit: int, is_held: bool)
 
 
 def share(step: Step, pairs: Iterator[Described], limit: int) -> Steps:
-    """To workers in other processes."""
+    """To workers in other processes, through a GPU from the first tensor that is on one."""
     batch: list[Entry] = []
 
     def send() -> Steps:
         entries = [list(entry) for entry in batch]
         batch.clear()
-        return (yield from step("load", entries=entries)) if entries else {}
+        return (yield from outbox.deliver("load", entries=entries)) if entries else {}
 
-    with closing(Shared(limit)) as shared:
-        yield from step("attach", address=shared.address)
+    with closing(_Outbox(step, limit)) as outbox:
+        yield from outbox.attach()
         for entry, tensor in pairs:
+            if outbox.may_use_gpu and not outbox.gpu and ipc.is_on_gpu(tensor):
+                yield from send()
+                yield from outbox.move_to(tensor.device)
             end = batch[-1].offset + batch[-1].nbytes if batch else 0
             at = end + -end % _ALIGNMENT
-            if at + entry.nbytes > min(limit, _BATCH_BYTES):
+            if at + entry.nbytes > outbox.batch_bytes:
                 at = 0
                 yield from send()
             if entry.nbytes > limit:
-                yield from _share_large(step, entry, tensor, shared)
+                yield from _share_large(step, entry, tensor, outbox)
             else:
-                batch.append(_put(shared, entry._replace(offset=at), tensor))
-        return (yield from send())
+                batch.append(outbox.put(entry._replace(offset=at), tensor))
+        report = yield from send()
+        if outbox.gpu:
+            # The workers let go first, or torch could not free the buffer.
+            yield from outbox.attach()
+        return report
 
 
-def _share_large(step: Step, entry: Entry, tensor: torch.Tensor, shared: Shared) -> Steps:
+class _Outbox:
+    """Where tensors are put for the workers: a buffer on a GPU, or else host memory."""
+
+    def __init__(self, step: Step, nbytes: int) -> None:
+        self._step, self._host, self.nbytes = step, Shared(nbytes), nbytes
+        self._readers: list[str] = []
+        self.gpu: ipc.Buffer | None = None
+        self.may_use_gpu = True
+
+    @property
+    def batch_bytes(self) -> int:
+        return self.nbytes if self.gpu else min(self.nbytes, _BATCH_BYTES)
+
+    def attach(self) -> Steps:
+        """Have the workers read host memory."""
+        report = yield from self._step("attach", address=self._host.address)
+        self._readers = [rank["reader"] for rank in report["ranks"]]
+        self._free_gpu()
+        return report
+
+    def move_to(self, device: torch.device) -> Steps:
+        """Have them read a buffer on this GPU if all of them can. If not, it is not tried again."""
+        try:
+            self.gpu = ipc.Buffer(self.nbytes, device)
+            handles = self.gpu.export(self._readers)
+        except RuntimeError as error:
+            logger.warning("The update goes through host memory. %s", sentence(error))
+            ranks = []
+        else:
+            report = yield from self._step("attach", address=self._host.address, handles=handles)
+            ranks = report["ranks"]
+        if self.gpu:
+            self.gpu.settle([rank["reader"] for rank in ranks if rank["has_opened"]])
+        self.may_use_gpu = bool(ranks) and all(rank["on_gpu"] for rank in ranks)
+        return {} if self.may_use_gpu else (yield from self.attach())
+
+    def put(self, entry: Entry, tensor: torch.Tensor) -> Entry:
+        if not self.gpu:
+            return _put(self._host, entry, tensor)
+        memory.typed(self.gpu.data[entry.offset : entry.offset + entry.nbytes], entry).copy_(tensor)
+        return entry
+
+    def deliver(self, step: str, **arguments: object) -> Steps:
+        """Take a step in which the workers read what was put. They have finished when it ends."""
+        if self.gpu:
+            self.gpu.synchronize()
+        return self._step(step, on_gpu=bool(self.gpu), **arguments)
+
+    def close(self) -> None:
+        self._host.close()
+        self._free_gpu()
+
+    def _free_gpu(self) -> None:
+        gpu, self.gpu = self.gpu, None
+        if gpu:
+            gpu.close()
+
+
+def _share_large(step: Step, entry: Entry, tensor: torch.Tensor, outbox: _Outbox) -> Steps:
     row = entry.nbytes // len(tensor)
     ranks = (yield from step("can_split", entry=list(entry)))["ranks"]
-    if row <= shared.nbytes and all(rank["can_split"] for rank in ranks):
-        count = max(min(shared.nbytes, _BATCH_BYTES) // row, 1)
+    if row <= outbox.nbytes and all(rank["can_split"] for rank in ranks):
+        count = max(outbox.batch_bytes // row, 1)
         for first in range(0, len(tensor), count):
             rows = tensor[first : first + count]
             part = entry._replace(shape=(len(rows), *entry.shape[1:]), nbytes=rows.nbytes)
-            part = _put(shared, part, rows)
-            yield from step("load_rows", entry=list(entry), part=list(part), first=first)
+            part = outbox.put(part, rows)
+            yield from outbox.deliver("load_rows", entry=list(entry), part=list(part), first=first)
         return {}
-    # Its loader needs all of it at once.
+    # Its loader needs all of it at once, for which a GPU may have no room.
     with closing(Shared(entry.nbytes)) as large:
         yield from step("attach", address=large.address)
         yield from step("load", entries=[list(_put(large, entry, tensor))])
-    return (yield from step("attach", address=shared.address))
+    return (yield from outbox.attach())
 
 
 def _put(shared: Shared, entry: Entry, tensor: torch.Tensor) -> Entry:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import mmap
 import os
 import secrets
@@ -9,10 +10,15 @@ import weakref
 from contextlib import closing
 from pathlib import Path
 
+import torch
+
 from fastreload.checkpoint.catalog import Entry
-from fastreload.device.memory import tensor
-from fastreload.errors import WakeError
+from fastreload.device import ipc
+from fastreload.device.memory import tensor, typed
+from fastreload.errors import WakeError, sentence
 from fastreload.restore.trace import Pair
+
+logger = logging.getLogger("vllm.fastreload")
 
 _RUN = secrets.token_hex(8)
 
@@ -69,6 +75,31 @@ def attach(path: str, name: str) -> mmap.mmap:
             "Tensors cannot reach a worker on another node, in another container or of another "
             "user; save them where every worker can read them, and give update that path."
         ) from error
+
+
+class Inbox:
+    """A worker's view of where the trainer puts tensors: host memory, and maybe a GPU's."""
+
+    def __init__(self, address: list[str], handle: ipc.Handle | None = None) -> None:
+        """A buffer on a GPU that cannot be used is no error, since the host memory will do."""
+        self._host = attach(*address)
+        self.gpu: torch.Tensor | None = None
+        #: Whether torch will release the handle. If not, the trainer must.
+        self.has_opened = False
+        if handle:
+            try:
+                data, self.has_opened = ipc.open_buffer(handle), True
+                ipc.check(data, handle)
+                self.gpu = data
+            except Exception as error:
+                logger.warning("The update goes through host memory. %s", sentence(error))
+
+    def tensor(self, entry: Entry, on_gpu: bool) -> torch.Tensor:
+        if not on_gpu:
+            return tensor(self._host, entry.offset, entry)
+        if self.gpu is None:
+            raise WakeError("A worker lacks the update's buffer on the GPU; repeat the update.")
+        return typed(self.gpu[entry.offset : entry.offset + entry.nbytes], entry)
 
 
 def blanks(entries: list[Entry]) -> list[Pair]:

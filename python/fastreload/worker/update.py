@@ -120,15 +120,23 @@ class Update:
                 controller.try_to_sleep(asleep.level or 2)
             raise
 
-    def attach(self, address: list[str]) -> None:
-        self._shared = self._ranks.together(lambda: shared.attach(*address))
+    def attach(self, address: list[str], handles: dict[str, Any] | None = None) -> Report:
+        """`handles` offers each reader a buffer on a GPU. Any earlier buffer is let go."""
+        engine, self._shared = self._write.engine, None
+        reader = f"{shared.process()}-{engine.number}-{engine.rank}"
+        inbox = self._ranks.together(lambda: shared.Inbox(address, (handles or {}).get(reader)))
+        self._shared, on_gpu = inbox, all(self._ranks.gather(inbox.gpu is not None))
+        facts = Report(reader=reader, has_opened=inbox.has_opened, on_gpu=on_gpu)
+        return self._controller.recorder.report(None, facts)
 
-    def load(self, entries: list[Listed], tensors: list[torch.Tensor] | None = None) -> None:
+    def load(
+        self, entries: list[Listed], tensors: list[torch.Tensor] | None = None, on_gpu: bool = False
+    ) -> None:
         """Take the tensors themselves from this process, or else from the shared memory."""
         known = _entries(entries)
 
         def sort() -> list[tuple[Entry, torch.Tensor]]:
-            given = zip(known, tensors or map(self._in_shared, known), strict=True)
+            given = zip(known, tensors or [self._in_shared(e, on_gpu) for e in known], strict=True)
             pairs = [(entry, tensor, self._is_joint(entry)) for entry, tensor in given]
             self._joint += [(e, t.to("cpu", copy=True)) for e, t, is_joint in pairs if is_joint]
             return [(entry, tensor) for entry, tensor, is_joint in pairs if not is_joint]
@@ -143,12 +151,12 @@ class Update:
         can = all(rows.can_split(u[0], known.shape, m.layers.in_place) for m, u in uses if u)
         return self._controller.recorder.report(None, Report(can_split=can and not is_joint))
 
-    def load_rows(self, entry: Listed, part: Listed, first: int) -> None:
+    def load_rows(self, entry: Listed, part: Listed, first: int, on_gpu: bool = False) -> None:
         """`part` is the rows of `entry` from `first` on."""
         known, some_rows = _entries([entry, part])
 
         def write(model: Model, _: Loading, used: Used) -> None:
-            rows.write(used[0], self._in_shared(some_rows), first, model.layers.in_place)
+            rows.write(used[0], self._in_shared(some_rows, on_gpu), first, model.layers.in_place)
 
         self._write_all([known], write)
         self._outcome.bytes_read += some_rows.nbytes
@@ -297,8 +305,10 @@ class Update:
                     raise _partial(model, names)
         self._write.engine.refresh()
 
-    def _in_shared(self, entry: Entry) -> torch.Tensor:
-        return memory.tensor(self._shared, entry.offset, entry)
+    def _in_shared(self, entry: Entry, on_gpu: bool) -> torch.Tensor:
+        """The trainer may reuse it after this step, whose `Write.step` waits for the device."""
+        inbox: shared.Inbox = self._shared
+        return inbox.tensor(entry, on_gpu)
 
     def _end(self, error: str | None) -> Report:
         recorder = self._controller.recorder
