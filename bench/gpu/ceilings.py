@@ -30,7 +30,7 @@ def link_rates(pool: Pool, nbytes: int, rounds: int) -> list[float]:
 
 
 def pin_seconds(device: torch.device, rounds: int) -> list[float]:
-    """To pin and unpin fresh staging, as each stream and replay does. Empty if it is refused."""
+    """To pin and unpin fresh staging, as the torch path does. Empty if it is refused."""
     runtime, seconds = Runtime(device), []
     for _ in range(rounds):
         staging, start = _core.Staging(STAGING_BYTES), time.perf_counter()

@@ -15,7 +15,7 @@ import torch
 from fastreload import _core
 
 from gpu import ceilings, shapes
-from gpu.measure import Table, measure
+from gpu.measure import FAILED, Table, failure, measure
 from gpu.pool import open_pool
 from gpu.report import Report, heading, text
 
@@ -39,12 +39,17 @@ def main() -> None:
     print(heading(report), flush=True)
 
     tables = [Table(kind, cache) for cache in args.cache for kind in args.kind]
-    # A warm table has the larger model. Time that one table leaves goes to the later ones.
-    shares = [2 if table.cache == "warm" else 1 for table in tables]
+    # Time that one table leaves goes to the later ones.
+    shares = [2 if _is_large(table) else 1 for table in tables]
     for number, table in enumerate(tables):
         if (left := end - time.monotonic()) > 0:
             deadline = time.monotonic() + left * shares[number] / sum(shares[number:])
-            measure(table, sizes[table.cache], args.device, args.dir, args.rounds, deadline)
+            size = sizes["warm" if _is_large(table) else "cold"]
+            try:
+                measure(table, size, args.device, args.dir, args.rounds, deadline)
+            except Exception as error:
+                table.skipped["the rest of this table"] = failure(error)
+                table.rows = {name: row for name, row in table.rows.items() if row.wake_seconds}
         else:
             table.skipped["this table"] = "out of time; raise --seconds"
         report.tables.append(table)
@@ -53,6 +58,12 @@ def main() -> None:
             args.json.write_text(json.dumps(asdict(report), indent=1))
     if not all(r.bytes_match and r.graph_matches for t in tables for r in t.rows.values()):
         sys.exit("A wake gave wrong weights.")
+    if any(why.startswith(FAILED) for table in tables for why in table.skipped.values()):
+        sys.exit("A row failed.")
+
+
+def _is_large(table: Table) -> bool:
+    return table.cache == "warm" and table.kind in ("dense", "moe")
 
 
 def _what_fits(args: argparse.Namespace) -> float:
@@ -75,7 +86,7 @@ def _arguments() -> argparse.Namespace:
     add, caches = parser.add_argument, ("warm", "cold")
     add("--device", type=torch.device, default="cuda:0", help="cuda:N, or cpu for a smoke test")
     add("--gb", type=float, default=0, help="the model's size (27 on a GPU, where that fits)")
-    add("--cold-gb", type=float, default=0, help="its size in the cold tables (3, or --gb if less)")
+    add("--cold-gb", type=float, default=0, help="in cold, tp and interleaved tables (3 at most)")
     add("--kind", nargs="+", choices=shapes.KINDS, default=shapes.KINDS)
     add("--cache", nargs="+", choices=caches, default=caches, help="the state of the page cache")
     add("--rounds", type=int, default=5, help="wakes by each method (%(default)s)")

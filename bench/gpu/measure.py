@@ -15,11 +15,16 @@ from fastreload import device as devices
 from fastreload.bench import machine
 from fastreload.checkpoint.catalog import Catalog
 from fastreload.checkpoint.files import Location
+from fastreload.errors import sentence
 
 from gpu import ceilings, checkpoint, shapes
 from gpu.methods import Method, Setup, Unavailable, methods
 from gpu.model import Model
 from gpu.pool import Forward, open_pool
+from gpu.update import updates
+
+#: Starts the reason for which something of ours, and not a peer, was not measured.
+FAILED = "FAILED"
 
 
 @dataclass
@@ -29,6 +34,7 @@ class Row:
     sleep_seconds: list[float] = field(default_factory=list)
     #: How much the process's anonymous memory grew in the first sleep.
     asleep_host_bytes: int = 0
+    image_bytes: int = 0
     #: After every wake so far.
     bytes_match: bool = True
     graph_matches: bool = True
@@ -69,8 +75,15 @@ def measure(
         table.weight_bytes = sum(p.nbytes for m in models for p in m.parameters.values())
         # An engine has compiled the digest's kernel by the time it has started.
         device.digests([torch.zeros(8, dtype=torch.uint8, device=pool.device)])
-        _take_turns(table, setup, dict(methods(setup, stack)), rounds, deadline)
-        table.image_bytes = sum(path.stat().st_size for path in setup.images.iterdir())
+        ways = dict(methods(setup, stack))
+        if (table.kind, table.cache) == ("dense", "warm"):
+            ways.update(updates(setup, stack, nbytes))
+        _take_turns(table, setup, ways, rounds, deadline)
+        table.image_bytes = max((row.image_bytes for row in table.rows.values()), default=0)
+
+
+def failure(error: Exception) -> str:
+    return f"{FAILED}: {sentence(error)}"
 
 
 def _take_turns(
@@ -87,8 +100,8 @@ def _take_turns(
         for name, row in list(table.rows.items()):
             try:
                 is_right = _cycle(ways[name], row, table.cache, graph, output)
-            except Unavailable as error:
-                table.skipped[name] = str(error)
+            except Exception as error:
+                table.skipped[name] = str(error) if type(error) is Unavailable else failure(error)
                 del table.rows[name]
                 is_right = False
             for model in () if is_right else setup.models:
@@ -114,8 +127,11 @@ def _cycle(method: Method, row: Row, cache: str, graph: Forward, output: torch.T
     if not row.sleep_seconds:
         row.asleep_host_bytes = max(machine.memory_bytes(os.getpid(), "RssAnon") - before, 0)
     row.sleep_seconds.append(saving + timed(pool.unmap))
-    machine.set_cache([*setup.shards, *setup.images.glob("*")], cache)
-    mapping = timed(pool.map)
+    try:
+        machine.set_cache([*setup.shards, *setup.images.glob("*")], cache)
+    finally:
+        mapping = timed(pool.map)
+    row.image_bytes = method.image_bytes()
     for model in setup.models:
         model.destroy()
     row.wake_seconds.append(mapping + timed(method.restore))

@@ -1,5 +1,6 @@
 """The ways to get weights through a sleep."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -8,7 +9,9 @@ from pathlib import Path
 
 import torch
 from fastreload.checkpoint.catalog import Catalog
-from fastreload.device import Device, Use
+from fastreload.device import Device, Limits, Use, choose
+from fastreload.device.cuda import Cuda
+from fastreload.device.runtime import Runtime
 from fastreload.restore.image import Labels
 from fastreload.restore.snapshot import Snapshot, Verbatim, replay, take
 from fastreload.restore.storages import Storages
@@ -21,6 +24,7 @@ from gpu.peers import PEERS, Read
 from gpu.pool import Pool
 
 LEVEL_1, REPLAY = "level 1 (pinned backup)", "replay, verified"
+BY_TORCH, FEW_CPUS = "replay, copies by torch", "replay, at most 4 CPUs"
 
 
 @dataclass
@@ -45,6 +49,9 @@ class Method(ABC):
     def restore(self) -> None:
         """What it does once the memory is there again."""
 
+    def image_bytes(self) -> int:
+        return 0
+
 
 class Backup(Method):
     """Pins at its first sleep and keeps the memory, as torch does for vLLM."""
@@ -68,7 +75,7 @@ class Backup(Method):
 
 
 class Unavailable(Exception):
-    """A peer that cannot run here."""
+    """A method that cannot run here."""
 
 
 class Peer(Method):
@@ -113,8 +120,9 @@ class Stream(Method):
 
 
 class Replay(Method):
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, device: Device, *, by_ring: bool) -> None:
         super().__init__(setup)
+        self._device, self._by_ring = device, by_ring
         self._snapshots: dict[Model, Snapshot] = {}
 
     def save(self) -> None:
@@ -134,9 +142,31 @@ class Replay(Method):
             self._snapshots[model] = take(storages, digests, verbatim, store, labels, earlier)
 
     def restore(self) -> None:
-        problems = replay(list(self._snapshots.values()), self.setup.device).problems
+        problems = replay(list(self._snapshots.values()), self._device).problems
         if any(problems):
             raise RuntimeError(problems)
+        if self._by_ring and isinstance(self._device, Cuda) and not self._device.ring_bytes:
+            raise Unavailable("the ring is not in use; see the warning")
+
+    def image_bytes(self) -> int:
+        return sum(s.image.path.stat().st_size for s in self._snapshots.values() if s.image)
+
+
+class Confined(Replay):
+    """Its threads inherit an affinity mask, which stands for a pod's CPU quota."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._cpus = sorted(os.sched_getaffinity(0))[:4]
+        device = choose(setup.pool.device, Limits(threads=len(self._cpus)))
+        super().__init__(setup, device, by_ring=True)
+
+    def restore(self) -> None:
+        before = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, self._cpus)
+        try:
+            super().restore()
+        finally:
+            os.sched_setaffinity(0, before)
 
 
 def methods(setup: Setup, stack: ExitStack) -> Iterator[tuple[str, Method]]:
@@ -145,7 +175,11 @@ def methods(setup: Setup, stack: ExitStack) -> Iterator[tuple[str, Method]]:
         yield name, Peer(setup, read)
     yield "stream, pinned host tensors", Stream(setup, Use.SLICE)
     yield "stream, tensors on the device", Stream(setup, Use.COPY)
-    yield REPLAY, Replay(setup)
+    yield REPLAY, Replay(setup, setup.device, by_ring=True)
+    if setup.pool.device.type == "cuda":
+        by_torch = Cuda(Limits(), Runtime(setup.pool.device), use_ring=False)
+        yield BY_TORCH, Replay(setup, by_torch, by_ring=False)
+    yield FEW_CPUS, Confined(setup)
 
 
 def _trace(model: Model, catalog: Catalog) -> Trace:

@@ -9,7 +9,7 @@ from gpu.methods import LEVEL_1
 
 _COLUMNS: tuple[str, ...] = (
     *("", "wake, s", "GB/s", "to level 1", "first sleep, s", "later sleep, s"),
-    *("host asleep, GB", "bytes", "graph"),
+    *("host asleep, GB", "image, MB", "bytes", "graph"),
 )
 
 
@@ -40,7 +40,7 @@ def text(table: Table) -> str:
     skipped = [f"Not measured: {what} ({why})" for what, why in table.skipped.items()]
     if not table.rows:
         return "\n".join([title, *skipped])
-    cells, level_1 = [_COLUMNS], median(table.rows[LEVEL_1].wake_seconds)
+    cells, backup = [_COLUMNS], table.rows.get(LEVEL_1)
     for name, row in table.rows.items():
         wake = median(row.wake_seconds)
         cells.append(
@@ -48,10 +48,11 @@ def text(table: Table) -> str:
                 name,
                 _spread(row.wake_seconds),
                 f"{table.weight_bytes / wake / 1e9:.2f}",
-                f"{wake / level_1:.2f}x",
+                f"{wake / median(backup.wake_seconds):.2f}x" if backup else "-",
                 f"{row.sleep_seconds[0]:.3f}",
                 _spread(row.sleep_seconds[1:]),
                 f"{row.asleep_host_bytes / 1e9:.2f}",
+                f"{row.image_bytes / 1e6:.2f}",
                 *("same" if same else "WRONG" for same in (row.bytes_match, row.graph_matches)),
             )
         )

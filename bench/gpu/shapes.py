@@ -6,7 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-KINDS = ("dense", "moe")
+#: "tp" is the first of two ranks of the dense model. "interleaved" is the MoE model with its gate
+#: and up rows taking turns in blocks, as an H100's kernel wants them.
+KINDS = ("dense", "moe", "tp", "interleaved")
+BLOCK_ROWS = 32
 
 #: The hidden sizes of real models of about 30 GB. Smaller models are narrower.
 _WIDEST = {"dense": 4096, "moe": 2048}
@@ -21,6 +24,10 @@ class Part(NamedTuple):
     shape: tuple[int, ...]
     #: In the checkpoint. Every parameter is bfloat16, so any other is cast and needs an image.
     dtype: torch.dtype = torch.bfloat16
+    #: The dimension of which the model takes only the first half.
+    halved: int | None = None
+    #: Whether it takes every other block of rows, from block 0 or 1, of a place that two share.
+    turn: int | None = None
 
     @property
     def nbytes(self) -> int:
@@ -29,6 +36,10 @@ class Part(NamedTuple):
 
 def layout(kind: str, nbytes: int) -> tuple[list[Part], list[Part]]:
     """The target's parts and the drafter's, in a checkpoint of at least `nbytes`."""
+    if kind in ("tp", "interleaved"):
+        base, change = ("dense", _halved) if kind == "tp" else ("moe", _interleaved)
+        target, draft = layout(base, nbytes)
+        return list(map(change, target)), list(map(change, draft))
     hidden = _WIDEST[kind]
     while hidden > _NARROWEST and _FEWEST_LAYERS * _size(list(_layer(kind, "", hidden))) > nbytes:
         hidden //= 2
@@ -40,6 +51,17 @@ def layout(kind: str, nbytes: int) -> tuple[list[Part], list[Part]]:
     for number in range(max(math.ceil(left / _size(draft[1:])), 1)):
         target += _layer(kind, f"model.layers.{number}", hidden)
     return target, draft
+
+
+def _halved(part: Part) -> Part:
+    if len(part.shape) == 1:
+        return part
+    return part._replace(halved=int(part.parameter.endswith((".o", ".down"))))
+
+
+def _interleaved(part: Part) -> Part:
+    is_fused = part.parameter.endswith(".gate_up")
+    return part._replace(turn=int(".up_proj" in part.name)) if is_fused else part
 
 
 def _size(parts: list[Part]) -> int:

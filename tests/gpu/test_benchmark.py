@@ -16,6 +16,7 @@ OURS = {
     "stream, pinned host tensors",
     "stream, tensors on the device",
     "replay, verified",
+    "replay, at most 4 CPUs",
 }
 
 
@@ -32,11 +33,14 @@ def test_every_method_wakes_with_the_right_bytes(tmp_path, where):
     assert len(report["pin_seconds"]) == (2 if where.type == "cuda" else 0)
     tables = {(table["kind"], table["cache"]): table for table in report["tables"]}
     assert set(tables) == {(kind, cache) for kind in shapes.KINDS for cache in ("warm", "cold")}
-    for (_, cache), table in tables.items():
+    for (kind, cache), table in tables.items():
         if cache == "cold" and "cannot be made cold" in table["skipped"].get("this table", ""):
             continue  # As on tmpfs.
-        assert set(table["rows"]) >= OURS
-        assert {*table["rows"], *table["skipped"]} == {*OURS, *PEERS}
+        ours = OURS | ({"replay, copies by torch"} if where.type == "cuda" else set())
+        if (kind, cache) == ("dense", "warm"):
+            ours |= {"update, host memory", *["update, CUDA IPC"] * (where.type == "cuda")}
+        assert set(table["rows"]) >= ours
+        assert {*table["rows"], *table["skipped"]} == {*ours, *PEERS}
         assert 0 < table["image_bytes"] < 0.05 * table["weight_bytes"]
         assert len(table["read_rates"]) == 2
         for name, row in table["rows"].items():
