@@ -91,3 +91,17 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn an_overlap_does_not_make_up_for_a_gap_of_the_same_size() {
+    let mut temporary = tempfile::NamedTempFile::new().unwrap();
+    temporary.write_all(&[0; 16]).unwrap();
+    let file = Arc::new(File::open(temporary.path()).unwrap());
+    let covered = |second| {
+        let rows = Rows { count: 2, file_step: 4, memory_step: 8 };
+        let pieces =
+            [0, second].map(|at| Piece { storage: 0, at, len: 4, file: 0, offset: 0, rows });
+        Plan::new(vec![file.clone()], vec![16], pieces.into()).unwrap().covered()
+    };
+    assert_eq!([covered(4), covered(3)], [[true], [false]]);
+}
