@@ -2,11 +2,12 @@
 //!
 //! A [`Catalog`] says where each tensor lies. A [`Stream`] brings tensors through
 //! [`Staging`] to a consumer. A [`Plan`] maps file ranges to live storages, and
-//! [`replay`] writes them there and takes their digests.
+//! [`replay`] writes them there and takes their digests. A [`Ring`] writes them to a GPU.
 
 mod batch;
 mod catalog;
 mod digest;
+mod driver;
 mod error;
 mod file;
 mod header;
@@ -18,6 +19,7 @@ mod prefetch;
 mod read;
 mod region;
 mod replay;
+mod ring;
 mod sigbus;
 mod span;
 mod staging;
@@ -27,6 +29,7 @@ mod summing;
 pub use batch::{Batch, Item};
 pub use catalog::{Catalog, Tensor};
 pub use digest::{CHUNK, KEYS, digest, digest_memory};
+pub use driver::Context;
 pub use error::{Error, Result};
 pub use file::{File, Stamp};
 pub use parallel::Poll;
@@ -35,6 +38,7 @@ pub use plan::Plan;
 pub use prefetch::Prefetch;
 pub use read::{ReadOptions, Reader};
 pub use replay::{Replayed, file_digests, replay};
+pub use ring::{Place, Ring};
 pub use span::Span;
 pub use staging::{Block, Staging};
 pub use stream::{Lend, Stream};

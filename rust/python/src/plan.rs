@@ -27,7 +27,7 @@ impl From<Piece> for core::Piece {
 }
 
 #[pyclass(frozen, module = "fastreload._core")]
-pub struct Plan(core::Plan);
+pub struct Plan(pub core::Plan);
 
 #[pymethods]
 #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts owned values")]
