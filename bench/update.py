@@ -27,6 +27,8 @@ class Row:
     restore: str | None
     #: Whether the engine has a process of its own, as it does by default.
     apart: bool
+    #: Whether the trainer calls the model's `load_weights` itself, as most frameworks do.
+    has_loop: bool = False
     sleeps: list[float] = field(default_factory=list)
     updates: list[float] = field(default_factory=list)
     extra_bytes: int = 0
@@ -42,20 +44,21 @@ class Trainer:
 
     def __init__(self, row: Row, model: Path, folder: Path) -> None:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = str(int(row.apart))
+        if row.restore:
+            os.environ.update(
+                FASTRELOAD="1", FASTRELOAD_RESTORE=row.restore, FASTRELOAD_CACHE_DIR=str(folder)
+            )
         from vllm import LLM
 
-        ours: dict[str, Any] = {
-            "load_format": "fastreload",
-            "model_loader_extra_config": {"restore": row.restore, "cache_dir": str(folder)},
-        }
         self._llm = LLM(
             str(model),
             enable_sleep_mode=True,
             max_model_len=128,
             gpu_memory_utilization=0.6,
             worker_extension_cls=f"{Probe.__module__}.{Probe.__name__}",
-            **(ours if row.restore else {}),
         )
+        # vLLM leaves torch one thread, which would slow a loop's copies on a CPU.
+        torch.set_num_threads(len(os.sched_getaffinity(0)))
         self._row, self._model, self._folder = row, model, folder
         self._state: dict[str, torch.Tensor] = {}
 
@@ -69,7 +72,12 @@ class Trainer:
 
     def update(self) -> float:
         start = time.perf_counter()
-        if self._row.restore:
+        if self._row.has_loop:
+            if self._llm.llm_engine.is_sleeping():
+                self._llm.wake_up(["weights"])
+            self._llm.apply_model(lambda model: model.load_weights(self._state.items()))
+            self._llm.wake_up()
+        elif self._row.restore:
             fastreload.update(self._llm, self._state)
         else:
             # Never flushed, so the reload reads it from memory.
@@ -95,7 +103,7 @@ class Trainer:
 
 
 def _take_turn(row: Row, trainer: Any, folder: Path, step: int) -> object:
-    """Step 1 is not timed. Returns the hashes of the engine's new weights."""
+    """Step 1 is not timed. Steps 1 and 2 return the hashes of the engine's new weights."""
     trainer.train(step)
     if not torch.cuda.is_available():
         machine.back_free_pages(2 * trainer.nbytes())
@@ -104,7 +112,7 @@ def _take_turn(row: Row, trainer: Any, folder: Path, step: int) -> object:
         # Awake, where the weights' own pages do not hide what else is in use.
         with machine.extra_memory(trainer.pids(), lambda n: setattr(row, "extra_bytes", n)):
             trainer.update()
-    hashes = trainer.hashes()
+    hashes = trainer.hashes() if step <= 2 else None
     row.disk_bytes = max(row.disk_bytes, sum(path.stat().st_size for path in folder.iterdir()))
     # Or its write-back would slow the next row.
     (folder / "model.safetensors").unlink(missing_ok=True)
@@ -134,7 +142,7 @@ def _measure(rows: list[Row], model: Path, runs: int) -> None:
 
 
 def _show(rows: list[Row]) -> None:
-    print("| Engine | Method | Step, s | Speed-up | Sleep, s | Update, s | Extra MiB | Disk, GB |")
+    print("| Engine | Method | Step, s | Ratio | Sleep, s | Update, s | Extra MiB | Disk, GB |")
     print("|---" * 8 + "|")
     for row in rows:
         stock = next(r for r in rows if r.apart == row.apart and not r.restore)
@@ -142,7 +150,7 @@ def _show(rows: list[Row]) -> None:
             "own process" if row.apart else "in the trainer's",
             row.name,
             f"{median(row.steps):.2f} ({min(row.steps):.2f}-{max(row.steps):.2f})",
-            f"{median(stock.steps) / median(row.steps):.1f}x",
+            f"{median(row.steps) / median(stock.steps):.2f}x",
             f"{median(row.sleeps):.2f}",
             f"{median(row.updates):.2f}",
             f"{row.extra_bytes / (1 << 20):,.0f}",
@@ -161,8 +169,18 @@ def main() -> None:
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     if not torch.cuda.is_available():
         cpu.activate()
-    methods = {"save, stock reload": None, 'restore="draft"': "draft", 'restore="all"': "all"}
-    groups = [[Row(*method, apart) for method in methods.items()] for apart in (False, True)]
+    groups = [
+        [
+            Row("stock, a bare `load_weights` loop", None, apart=False, has_loop=True),
+            Row('the same loop, `restore="unchanged"`', "unchanged", apart=False, has_loop=True),
+            Row('`update`, `restore="unchanged"`', "unchanged", apart=False),
+            Row('`update`, `restore="all"`', "all", apart=False),
+        ],
+        [
+            Row("stock, a save and a reload", None, apart=True),
+            Row('`update`, `restore="unchanged"`', "unchanged", apart=True),
+        ],
+    ]
     for rows in groups:
         _measure(rows, args.model, args.runs)
     _show([row for rows in groups for row in rows])

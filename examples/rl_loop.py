@@ -17,8 +17,8 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
         model,
         enable_sleep_mode=True,
         load_format="fastreload",
-        # Every step rewrites the whole target, so a sleep need not save it.
-        model_loader_extra_config={"restore": "draft"},
+        # Every step sends all that it has changed, so a sleep need not save that.
+        model_loader_extra_config={"restore": "unchanged"},
         gpu_memory_utilization=0.5,
         max_model_len=128,
     )
@@ -36,7 +36,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
         optimizer.step()
         optimizer.zero_grad()
 
-        report = fastreload.update(llm, policy.state_dict())
+        report = fastreload.update(llm, policy)
         print(f"step {step}: {best.text!r}, {report['bytes_read']:,} bytes updated")
 
 

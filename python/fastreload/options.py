@@ -1,7 +1,10 @@
-"""The keys of `--model-loader-extra-config`."""
+"""The options, from `--model-loader-extra-config` and from the environment."""
 
+import json
 import os
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 from typing import Any
@@ -9,12 +12,17 @@ from typing import Any
 from fastreload.device import STAGING_BYTES, checked_staging_bytes
 
 LOAD_FORMAT = "fastreload"
+#: The variable that switches fastreload on, and the start of each option's own.
+SWITCH = "FASTRELOAD"
+LATEST = "latest"
 _MAX_THREADS = 1024
+_TRUTH = {"1": True, "true": True, "0": False, "false": False}
 
 
 class Restore(Enum):
     ALL = "all"
     DRAFT = "draft"
+    UNCHANGED = "unchanged"
 
 
 @dataclass(frozen=True)
@@ -27,39 +35,92 @@ class Options:
     whole_image: bool = False
     #: Reading threads for each rank. `None` leaves that to the machine.
     threads: int | None = None
-
-    @classmethod
-    def of(cls, load_config: Any) -> "Options":
-        """Return the options of an engine that has opted in, given vLLM's `LoadConfig`."""
-        if load_config.load_format != LOAD_FORMAT:
-            return cls(restore=None)
-        return cls.parse(load_config.model_loader_extra_config)
+    always_level2: bool = False
+    #: The images to begin with, or `LATEST`.
+    start_from: tuple[Path, ...] | str | None = None
 
     @classmethod
     def parse(cls, given: object) -> "Options":
-        known = [option.name for option in fields(cls)]
         if not isinstance(given, dict):
             raise ValueError(f"fastreload's options must be a JSON object, not {given!r}.")
-        if unknown := [key for key in given if key not in known]:
+        if unknown := [key for key in given if key not in KEYS]:
             raise ValueError(
-                f"fastreload has no option {unknown[0]!r}; its options are {', '.join(known)}."
+                f"fastreload has no option {unknown[0]!r}; its options are {', '.join(KEYS)}."
             )
-        values: dict[str, Any] = dict(given)
-        if "cache_dir" in values:
-            folder = values["cache_dir"]
-            if not folder or not isinstance(folder, str | os.PathLike) or "\0" in str(folder):
-                raise ValueError(f"cache_dir must be the path of a folder, not {folder!r}.")
-            values["cache_dir"] = Path(folder).expanduser().absolute()
-        if (restore := values.get("restore", "all")) not in ("all", "draft"):
-            raise ValueError(f'restore must be "all" or "draft", not {restore!r}.')
-        values["restore"] = Restore(restore)
-        options = cls(**values)
-        checked_staging_bytes(options.staging_bytes)
-        if not isinstance(options.whole_image, bool):
-            raise ValueError(f"whole_image must be true or false, not {options.whole_image!r}.")
-        threads = options.threads
-        if threads is not None and (type(threads) is not int or not 1 <= threads <= _MAX_THREADS):
-            raise ValueError(
-                f"threads must be a whole number from 1 to {_MAX_THREADS}, not {threads!r}."
-            )
-        return options
+        return cls(**{key: _CHECKS[key](key, value) for key, value in given.items()})
+
+
+def variable(key: str) -> str:
+    return f"{SWITCH}_{key.upper()}"
+
+
+def is_switched_on(environment: Mapping[str, str]) -> bool:
+    text = environment.get(SWITCH, "").strip() or "0"
+    return _flag(SWITCH, _TRUTH.get(text.lower(), text))
+
+
+def from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
+    """Return the options that are set there, as JSON would give them. An empty one is not set."""
+    found: dict[str, Any] = {}
+    for key, check in _CHECKS.items():
+        if text := environment.get(variable(key), "").strip():
+            found[key] = text
+            if check is _flag:
+                found[key] = _TRUTH.get(text.lower(), text)
+            elif key in ("staging_bytes", "threads") or (key, text[0]) == ("start_from", "["):
+                with suppress(ValueError):  # The check names the variable.
+                    found[key] = json.loads(text)
+            check(variable(key), found[key])
+    return found
+
+
+def _path(name: str, value: object, kind: str = "the path of a folder") -> Path:
+    if not value or not isinstance(value, str | os.PathLike) or "\0" in str(value):
+        raise ValueError(f"{name} must be {kind}, not {value!r}.")
+    return Path(os.path.expanduser(value)).absolute()  # noqa: PTH111 (pathlib's may raise)
+
+
+def _staging_bytes(name: str, value: object) -> int:
+    return checked_staging_bytes(value, name)
+
+
+def _restore(name: str, value: object) -> Restore:
+    if value not in [choice.value for choice in Restore]:
+        raise ValueError(f'{name} must be "all", "unchanged" or "draft", not {value!r}.')
+    return Restore(value)
+
+
+def _flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        choices = "1, 0, true or false" if name.startswith(SWITCH) else "true or false"
+        raise ValueError(f"{name} must be {choices}, not {value!r}.")
+    return value
+
+
+def _threads(name: str, value: object) -> int | None:
+    if value is None or (type(value) is int and 1 <= value <= _MAX_THREADS):
+        return value
+    raise ValueError(f"{name} must be a whole number from 1 to {_MAX_THREADS}, not {value!r}.")
+
+
+def _start_from(name: str, value: object) -> tuple[Path, ...] | str | None:
+    if value is None or value == LATEST:
+        return value and LATEST
+    kind = f'"{LATEST}", the path of an image, or a JSON list of such paths'
+    if isinstance(value, str) and value.startswith("["):
+        raise ValueError(f"{name} must be {kind}, not {value!r}.")
+    paths = value if isinstance(value, list | tuple) and value else [value]
+    return tuple(_path(name, path, kind) for path in paths)
+
+
+#: Each takes the name to blame and a value, and returns what `Options` holds.
+_CHECKS: dict[str, Callable[[str, object], Any]] = {
+    "cache_dir": _path,
+    "staging_bytes": _staging_bytes,
+    "restore": _restore,
+    "whole_image": _flag,
+    "threads": _threads,
+    "always_level2": _flag,
+    "start_from": _start_from,
+}
+KEYS = list(_CHECKS)

@@ -3,8 +3,8 @@
 from typing import TypedDict
 
 NOT_OPTED_IN = (
-    "This engine does not run fastreload; start it with --load-format fastreload "
-    "or --worker-extension-cls fastreload.WorkerExtension."
+    "This engine does not run fastreload; start it in sleep mode with FASTRELOAD=1, or with "
+    "--load-format fastreload or --worker-extension-cls fastreload.WorkerExtension."
 )
 
 
@@ -59,6 +59,7 @@ class Report(TypedDict, total=False):
     process: str
     staging_bytes: int
     tied_shape: list[int] | None
+    prefixes: list[str]
     can_split: bool
     reader: str
     has_opened: bool

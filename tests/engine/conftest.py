@@ -17,6 +17,20 @@ def running():
 
 
 @pytest.fixture
+def start(running, models, tmp_path_factory, engine_env):
+    """Starts an engine of the test's own, and ends the one before."""
+
+    def start(setup, **variables):
+        while running:
+            running.popitem()[1].close()
+        with mock.patch.dict(os.environ, engine_env | variables, clear=True):
+            running[None] = Engine(setup, tmp_path_factory.mktemp("own"), models)
+        return running[None]
+
+    return start
+
+
+@pytest.fixture
 def engine(request, running, models, tmp_path_factory, engine_env):
     name = request.param
     if name in _UNSTARTABLE:

@@ -1,9 +1,11 @@
 """A shared engine, as a test sees it."""
 
+import os
 import shutil
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 from engine.async_host import AsyncHost
 from engine.host import Host
@@ -30,7 +32,13 @@ class Engine:
         self.log = folder / "engine.log"
         self.is_mendable = setup.flags != "stock"
         host = AsyncHost if "data_parallel_size" in kwargs else Host
-        self._child = Child(self.log, host, kwargs, setup.apart, preload=PRELOAD)
+        variables = {}
+        if setup.flags == "switch":
+            options = {"cache_dir": self.cache, **setup.options}
+            variables = {f"FASTRELOAD_{key.upper()}": str(value) for key, value in options.items()}
+            variables["FASTRELOAD"] = "1"
+        with mock.patch.dict(os.environ, variables):
+            self._child = Child(self.log, host, kwargs, setup.apart, preload=PRELOAD)
         try:
             self.ranks = len(self.rpc("usage"))
             while setup.flags != "stock" and any(

@@ -48,6 +48,9 @@ class Host:
     def update(self, form, *args, **kwargs):
         return fastreload.update(self.llm, form(*args, **kwargs))
 
+    def update_draft(self, form, *args):
+        return fastreload.update(self.llm, draft=form(*args))
+
     def cached_tokens(self, prompt):
         from vllm import SamplingParams
 
@@ -58,6 +61,17 @@ class Host:
         from vllm.lora.request import LoRARequest
 
         return self.llm.llm_engine.add_lora(LoRARequest("another", 2, adapter))
+
+    def publish_patch(self, folder, name, size, value):
+        """Version 1 of vLLM's sparse transfer sets the first element of a vector."""
+        import torch
+        from vllm.distributed.weight_transfer import sparse_disk_engine as sparse
+
+        values = torch.tensor([value], dtype=torch.bfloat16)
+        patch = sparse.SparseWeightPatch(
+            name=name, indices=torch.tensor([0]), values=values, full_shape=(size,)
+        )
+        sparse.save_sparse_patches([patch], folder, 1)
 
     def is_sleeping(self):
         return self.llm.llm_engine.is_sleeping()

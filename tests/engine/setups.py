@@ -23,7 +23,7 @@ RERANKER = {
 @dataclass
 class Setup:
     kind: str
-    #: "extension", "format", "both" or "stock".
+    #: "extension", "format", "both", "stock", or "switch" for the environment alone.
     flags: str
     kwargs: dict = field(default_factory=dict)
     options: dict = field(default_factory=dict)
@@ -51,10 +51,12 @@ SETUPS = {
     "reranker": Setup("dense", "format", RERANKER, SMALL, decodes=False),
     "pipeline": Setup("mtp", "format", {"pipeline_parallel_size": 2}),
     "experts": Setup("moe", "format", EXPERTS, harsh="interleave"),
-    "ray": Setup("moe", "format", EXPERTS | {"distributed_executor_backend": "ray"}),
-    "dp-dense": Setup("dense", "format", {"data_parallel_size": 2}),
+    "ray": Setup("moe", "switch", EXPERTS | {"distributed_executor_backend": "ray"}),
+    "dp-dense": Setup("dense", "switch", {"data_parallel_size": 2}),
     "dp-moe": Setup("moe", "format", {"data_parallel_size": 2, "enable_expert_parallel": True}),
     "lora": Setup("dense", "format", {"enable_lora": True}),
+    "always-level-2": Setup("dense", "switch", {"enable_lora": True}, {"always_level2": True}),
+    "sparse-disk": Setup("dense", "switch", {"weight_transfer_config": {"backend": "sparse_disk"}}),
     "mla": Setup("mla", "format", decodes=False),
     "hybrid": Setup("hybrid", "format", decodes=False),
     "multimodal": Setup("multimodal", "format", {"dtype": "float32"}),

@@ -52,7 +52,11 @@ def as_dtype(file, name, dtype):
     return {name: load_file(file)[name].to(dtype)}
 
 
-def transformers(folder):
+def module(folder):
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(folder).state_dict()
+    return AutoModelForCausalLM.from_pretrained(folder)
+
+
+def transformers(folder):
+    return module(folder).state_dict()

@@ -101,6 +101,17 @@ def test_an_adapter_outlasts_a_sleep_that_discards_the_whole_pool(engine, adapte
     assert engine.decode(adapter=adapter) == adapted
 
 
+@on("always-level-2")
+def test_a_level_1_sleep_is_made_level_2_and_keeps_the_adapter(engine, adapter):
+    adapted = engine.decode(adapter=adapter)
+    engine.sleep(1)
+    assert engine.status()["level"] == 2
+    engine.wake_up()
+    assert engine.status()["last"]["route"] == "replay"
+    assert engine.decode(adapter=adapter) == adapted != engine.decoded
+    engine.assert_as_started()
+
+
 @on("reranker")
 def test_a_weight_that_each_load_derives_anew_comes_from_the_whole_update(engine):
     engine.update(sources.generator, str(engine.shard))

@@ -194,3 +194,17 @@ def test_a_partial_update_never_brings_back_older_weights(engine, new, form):
     assert engine.is_sleeping()
     engine.update(form, str(engine.shard), ["model.", "lm_head"])
     engine.assert_as_started()
+
+
+@on("fmt-eagle3", "whole-image")
+def test_a_separate_drafter_is_updated_alone(engine):
+    is_module = engine.setup.kind == "draft"
+    for folder in (engine.other / "drafter", engine.clean / "drafter"):
+        assert engine.changed() <= engine.named(role="draft")
+        assert bool(engine.changed()) == (folder.parent == engine.clean)
+        engine.sleep(2)
+        if is_module:
+            engine.update_draft(sources.module, folder)
+        else:
+            engine.update_draft(sources.generator, folder / "model.safetensors")
+    engine.assert_as_started()

@@ -5,6 +5,7 @@ import gc
 import os
 import resource
 import signal
+import time
 import zlib
 from contextlib import suppress
 from pathlib import Path
@@ -63,6 +64,11 @@ class Tools(Probe, Harsh):
             if part in name:
                 self.get_model().load_weights([(name, tensor)])
 
+    def load_in_buckets(self, file, part):
+        pairs = [pair for pair in load_file(file).items() if part in pair[0]]
+        for first in range(0, len(pairs), 5):
+            self.get_model().load_weights(pairs[first : first + 5])
+
     def break_loading(self, rank, after):
         """The target's next `load_weights` that writes anything fails after so many tensors."""
         model = self.get_model()
@@ -104,6 +110,19 @@ class Tools(Probe, Harsh):
     def die_in_wake(self, rank):
         if self._has_rank(rank):
             self._fastreload.device.replay = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+
+    def die_in_save(self, rank):
+        """Kills the whole engine instead of saving, once another rank has a new image."""
+        store = self._fastreload.saves.store
+        old = set(store.folder.glob("*.safetensors"))
+
+        def save(*_):
+            while old.issuperset(store.folder.glob("*.safetensors")):
+                time.sleep(0.01)
+            os.killpg(0, signal.SIGKILL)
+
+        if self._has_rank(rank):
+            store.save = save
 
     def usage(self):
         gc.collect()

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from fastreload.checkpoint.split import is_draft_name
+from fastreload.checkpoint.names import is_draft_name
 from reader.samples import FIRST, SECOND, noise, packed, save, weights
 
 

@@ -11,16 +11,20 @@ from pathlib import Path
 
 import pytest
 import torch
-from fastreload import Checkpoint, cli
+from fastreload import Checkpoint, CheckpointError, cli
 from fastreload.bench import show
 from fastreload.bench.methods import Row
 from fastreload.checkpoint.catalog import Catalog
 from fastreload.checkpoint.files import Location
 from fastreload.restore import image
+from fastreload.restore.saved import Saved
+from fastreload.restore.storages import Storages
 from rich.console import Console
 
 STORED = Path(__file__).parent / "stored"
 [IMAGE_1] = STORED.glob("updates-*.safetensors")
+#: The number of the final norm's storage in that model.
+NORM = 17
 
 
 @pytest.fixture
@@ -72,3 +76,15 @@ def test_a_benchmark_of_version_1_is_still_read_and_shown(tmp_path):
     assert all(row["method"] in shown for row in result["rows"])
     show.plot(result, tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_an_image_of_version_1_is_verified_by_its_name(tmp_path):
+    def storages(number):
+        others = [(f"other.{n}", torch.zeros(1)) for n in range(number)]
+        return Storages([*others, ("model.norm.weight", torch.zeros(256, dtype=torch.bfloat16))])
+
+    assert Saved(IMAGE_1, storages(NORM)).plan.nbytes == 512
+    damaged = Path(shutil.copy(IMAGE_1, tmp_path))
+    damaged.write_bytes(damaged.read_bytes()[:-1] + b"\0")
+    with pytest.raises(CheckpointError, match="no longer holds the bytes"):
+        Saved(damaged, storages(NORM))

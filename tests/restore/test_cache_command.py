@@ -4,6 +4,7 @@ import os
 import pwd
 import tempfile
 from contextlib import contextmanager
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -45,7 +46,10 @@ def left(files):
 
 
 def test_list_describes_each_image_and_removes_none(tmp_path, files, capsys):
-    lines = dict(line.split(None, 1) for line in run(capsys, "--cache-dir", tmp_path).splitlines())
+    for path in files.values():
+        os.utime(path, (0, datetime(2026, 1, 2, 3, 4, 5).timestamp()))
+    listed = run(capsys, "--cache-dir", tmp_path).split("  saved 2026-01-02 03:04:05\n")[:-1]
+    lines = dict(line.split(None, 1) for line in listed)
     assert {kind: lines.get(path.name) for kind, path in files.items()} == {
         "in use": r"5.10 kB  m0\x1b[2J target, rank 0  (in use)",
         "updates in use": r"5.10 kB  m1\x1b[2J target, rank 0  (in use)",
@@ -76,10 +80,12 @@ def test_the_default_folder_is_the_users_and_need_not_exist(tmp_path, capsys, mo
     assert run(capsys, "prune") == f"No images in {tmp_path / 'fastreload'}.\n"
 
 
-def test_list_says_how_much_of_a_save_is_here(tmp_path, host, capsys):
-    labels = Labels("m", "target", 0, True, 0, {}, "abc", 7, ["0/0/target", "0/1/target"])
+def test_list_says_how_much_of_a_save_is_here(tmp_path, host, capsys, monkeypatch):
+    monkeypatch.setenv("FASTRELOAD_CACHE_DIR", str(tmp_path))
+    when = int(datetime(2026, 1, 2).timestamp()) * 10**9
+    labels = Labels("m", "target", 0, True, 0, {}, "abc", 7, ["0/0/target", "0/1/target"], when)
     snapshot({"a": noise(10)}, host, tmp_path, labels=labels)
-    assert "save 7 of run abc, 1 of 2 images here" in run(capsys, "--cache-dir", tmp_path)
+    assert "save 7 of run abc, 1 of 2 images here  saved 2026-01-02 00:00:00" in run(capsys)
 
 
 def test_only_a_command_that_needs_the_default_folder_needs_a_home(tmp_path, capsys, monkeypatch):

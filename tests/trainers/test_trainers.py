@@ -1,8 +1,6 @@
 """Whole programs, as trainers write them."""
 
 import json
-import subprocess
-import sys
 from itertools import pairwise
 from pathlib import Path
 
@@ -11,29 +9,24 @@ from models import checkpoints
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
-
-
-@pytest.fixture(scope="module")
-def python(engine_env):
-    def run(*args, **env):
-        env |= engine_env | {"PYTHONPATH": f"{ROOT / 'bench'}:{engine_env.get('PYTHONPATH', '')}"}
-        done = subprocess.run([sys.executable, *args], env=env, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
-        return done.stdout
-
-    return run
+TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
 
 
 def test_a_colocated_trainer_under_torchrun_gets_a_fresh_starts_bytes(python, models, tmp_path):
     for seed in (0, 1):
         checkpoints.write("dense", models, seed)
-    launcher = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
-    python(*launcher.split(), HERE / "colocated.py", models, tmp_path, TRITON_INTERPRET="1")
+    python(*TORCHRUN.split(), HERE / "colocated.py", models, tmp_path, TRITON_INTERPRET="1")
     for rank in (0, 1):
         found = json.loads((tmp_path / f"{rank}.json").read_text())
         assert found["fresh"] == found["load_one_at_a_time first"] == found["update first"]
         assert found["fresh"] != found["load_one_at_a_time other"] == found["update other"]
         assert found["fresh"][1] == found["update other"][1] == ["13", "14"]
+
+
+def test_a_module_is_taken_however_it_is_held_and_stays_as_it_was(python, tmp_path):
+    python(*TORCHRUN.split(), HERE / "modules.py", tmp_path, TRITON_INTERPRET="1", FASTRELOAD="1")
+    ways = ["plain", "compiled", "sharded", "lora", "dora sharded"]
+    assert json.loads((tmp_path / "found.json").read_text()) == {way: [True] * 3 for way in ways}
 
 
 def test_the_example_trains_and_updates(python, models):

@@ -222,6 +222,8 @@ class Engine(LLM):
                 prepare(rank)
             self.ranks.append(rank)
         self.caches = [folder / f"cache-{number}" for number in range(len(self.ranks))]
+        if shared_cache := options.get("cache_dir"):
+            self.caches = [shared_cache] * len(self.ranks)
         chosen = [replace(Options(**options), cache_dir=cache) for cache in self.caches]
         pairs = zip(self.ranks, chosen, strict=True)
         self.workers = at_once([lambda pair=pair: Worker(*pair) for pair in pairs])
@@ -229,7 +231,9 @@ class Engine(LLM):
             if isinstance(worker, BaseException):
                 raise worker
             patches.patch_worker(worker, may_raise=launched or worker.rank.rank == ranks - 1)
-            worker.compile_or_warm_up_model()
+        for outcome in at_once([worker.compile_or_warm_up_model for worker in self.workers]):
+            if outcome:
+                raise outcome
         self.settle()
         size, kind = 1 if launched else ranks, CoreInStep if engines > 1 else CoreProcess
         starts = range(0, len(self.workers), size)

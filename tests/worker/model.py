@@ -132,6 +132,9 @@ class Module:
     def other_tensors(self):
         return [] if self.doubled is None else [self.doubled]
 
+    def buffers(self):
+        return {} if self.doubled is None else {"doubled": self.doubled}
+
     def spared(self):
         return self.kept
 

@@ -1,5 +1,7 @@
 """What is done before the first sleep, and the replay that needs no image."""
 
+import subprocess
+import sys
 import threading
 from unittest import mock
 
@@ -121,3 +123,26 @@ def test_a_buffer_that_the_checkpoint_fills_is_loaded_even_by_a_replay(start):
     engine = start(restore=None, module=Buffered, checkpoint=checkpoint)
     assert engine.reload()["route"] == "replay"
     assert engine.ranks[0].modules[0].buffer.equal(buffer) and engine.serves()
+
+
+EXITS = """
+import time
+from fastreload.restore.stop import poll_of
+from fastreload.worker.saver import Saver
+
+def take(last, stop):
+    try:
+        while True:
+            poll_of(stop)()
+            time.sleep(0.01)
+    finally:
+        time.sleep(0.1)
+        print("tidied")
+
+saver = Saver()
+saver.prepare(take, "target")
+"""
+
+
+def test_an_exit_stops_the_work_and_lets_it_tidy_up():
+    assert subprocess.check_output([sys.executable, "-c", EXITS], timeout=120) == b"tidied\n"

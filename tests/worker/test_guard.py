@@ -75,7 +75,7 @@ def test_engines_in_step_load_only_while_paused(start, other):
 def test_workers_that_have_not_opted_in_are_never_asked():
     executor = Executor([SimpleNamespace(sleep=lambda level: None, wake_up=lambda tags: None)] * 2)
     executor.vllm_config = SimpleNamespace(
-        load_config=SimpleNamespace(load_format="auto"),
+        load_config=SimpleNamespace(load_format="auto", model_loader_extra_config={}),
         parallel_config=SimpleNamespace(worker_extension_cls="builtins.object"),
     )
     llm = LLM([CoreProcess(executor)])

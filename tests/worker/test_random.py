@@ -13,6 +13,7 @@ from contextlib import suppress
 import pytest
 from fastreload import Error
 from fastreload.client import steps, update
+from fastreload.client.sources import Source
 from fastreload.options import Restore
 from worker import model
 from worker.core import Engine
@@ -166,7 +167,11 @@ class Sequence:
                     sequence.writing([change], call, _ok) if kwargs["step"] == "finish" else call()
                 )
 
-        return update._steps(Watched(), engine, form(source), self.draw.choice(["wait", "keep"]))
+        given = {"target": source, "draft": {}}
+        if self.draw.random() < 0.3 and "mtp.fc.weight" in source:
+            given["draft"]["mtp.fc.weight"] = source.pop("mtp.fc.weight")
+        sources = [Source(role, form(tensors)) for role, tensors in given.items() if tensors]
+        return update._steps(Watched(), engine, sources, self.draw.choice(["wait", "keep"]))
 
     def generator(self, source):
         breaks_at = self.draw.randrange(4 * len(source))
@@ -176,7 +181,7 @@ class Sequence:
             yield pair
 
     def saved(self, source):
-        return model.write(self.other.with_name(f"step-{self.version}"), source)
+        return model.write(self.other.with_name(f"step-{self.version}-{min(source)}"), source)
 
     def reload(self):
         draw, folder = self.draw, self.draw.choice(list(self.on_disk))
@@ -260,6 +265,7 @@ ENGINES = {
     "only the drafter restored": {"ranks": 2, "restore": Restore.DRAFT},
     "two ranks": {"ranks": 2, "drafter": "last"},
     "four ranks and the extension": {"ranks": 4, "restore": None},
+    "changes left out": {"ranks": 2, "restore": Restore.UNCHANGED, "always_level2": True},
     "two engines in step": {"engines": 2},
 }
 

@@ -367,3 +367,12 @@ def test_verify_names_what_differs(fake):
     report = fake.ask("fastreload_verify")
     assert (report["ok"], report["verified"]) == (False, False)
     assert report["mismatched"] == ["norm", "draft.fc"]
+
+
+def test_a_trainers_write_does_not_hide_why_the_rest_is_not_back(fake):
+    fake.sleep(2)
+    model.write(fake.folder, model.tensors(1))
+    fake.wake_up(["weights"])
+    fake.overwrite(["norm"], 2)
+    with pytest.raises(WakeError, match="put the file back"):
+        fake.wake_up()

@@ -7,7 +7,8 @@ import fastreload
 import pytest
 import torch
 from fastreload import WakeError
-from fastreload.client import update
+from fastreload.client import steps, update
+from fastreload.client.sources import Source
 from fastreload.options import Restore
 from fastreload.restore import shared
 from worker import model
@@ -221,9 +222,9 @@ def test_nothing_is_written_if_the_caches_cannot_be_dropped(fake):
     assert fake.serves()
 
 
-def begun(engine, steps=2):
-    script, result = update._steps(engine, engine, tensors(1), "keep"), None
-    for _ in range(steps):
+def begun(engine, count=2):
+    script, result = update._steps(engine, engine, [Source("target", tensors(1))], "keep"), None
+    for _ in range(count):
         result = script.send(result)()
     return script, result
 
@@ -306,3 +307,23 @@ def test_ranks_that_are_given_different_levels_do_not_sleep(start):
     errors = at_once([lambda c=c, n=n: c.sleep(n) for n, c in enumerate(engine.cores, 1)])
     assert all("different calls" in str(error) for error in errors)
     assert not any(rank.asleep for rank in engine.ranks)
+
+
+def test_no_update_begins_before_the_last_has_resumed_the_engine(fake):
+    script, result = begun(fake, 0)
+    while not fake.status()["totals"]["update"]["done"]:
+        result = script.send(result)()
+    with pytest.raises(WakeError, match="Another update is running"):
+        fastreload.update(fake, tensors(2))
+    script.send(result)()
+    assert fake.serves(1)
+
+
+@pytest.mark.parametrize(("mode", "is_ended"), [("abort", True), ("keep", False)])
+@pytest.mark.parametrize("level", [0, 2])
+def test_the_mode_applies_to_requests_that_an_earlier_pause_froze(fake, mode, is_ended, level):
+    fake.sleep(level, "keep")
+    fake.cores[0].scheduler.running = 1
+    fake.cores[0].reset_prefix_cache = lambda **_: True
+    steps.run(update._steps(fake, fake, [Source("target", tensors(1))], mode))
+    assert fake.cores[0].scheduler.running != is_ended and fake.serves(1)

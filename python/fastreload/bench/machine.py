@@ -12,6 +12,7 @@ from pathlib import Path
 
 from fastreload import _core
 from fastreload.errors import Error
+from fastreload.machine import available_bytes
 
 _REQUEST = 8 << 20
 _HUGE_PAGE = 2 << 20
@@ -112,7 +113,7 @@ def back_free_pages(nbytes: int) -> None:
 
     Doing this before each timed call keeps that out of the time, for every method alike.
     """
-    _touched(nbytes).close()
+    _touched(min(nbytes, available_bytes() // 2)).close()
 
 
 def disk_bytes(pid: int) -> int:

@@ -41,7 +41,8 @@ class Turn:
         machine.set_cache([*files, *map(Path, self._images)], mode)
         if is_timed:
             if self.facts.device == "CPU":
-                machine.back_free_pages(sum(path.stat().st_size for path in files))
+                # For the weights, and as much for a page cache that the wake fills.
+                machine.back_free_pages(2 * sum(path.stat().st_size for path in files))
             row.wake_seconds.setdefault(mode, []).append(self._engine.wake())
             self._engine.settle()
             row.later_sleep_seconds.append(self._engine.sleep())

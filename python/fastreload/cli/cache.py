@@ -1,7 +1,9 @@
 """`fastreload cache`."""
 
 import argparse
+import os
 from collections.abc import Callable
+from datetime import datetime
 from pathlib import Path
 
 from fastreload.cli.output import printable, size
@@ -14,13 +16,16 @@ def add_to(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     parser.add_argument("action", nargs="?", choices=("list", "prune"), default="list")
     parser.add_argument("--force", action="store_true", help="also prune images that hold updates")
     parser.add_argument(
-        "--cache-dir", type=Path, help="default: $XDG_CACHE_HOME/fastreload or ~/.cache/fastreload"
+        "--cache-dir",
+        type=Path,
+        default=os.environ.get("FASTRELOAD_CACHE_DIR", "").strip() or None,
+        help="default: $FASTRELOAD_CACHE_DIR, $XDG_CACHE_HOME/fastreload or ~/.cache/fastreload",
     )
     parser.set_defaults(run=_run)
 
 
 def _run(args: argparse.Namespace) -> None:
-    folder = args.cache_dir or cache.default_folder()
+    folder = args.cache_dir.expanduser() if args.cache_dir else cache.default_folder()
     images, stuck = cache.listing(folder), []
     if not images:
         print(f"No images in {printable(str(folder))}.")
@@ -32,11 +37,13 @@ def _run(args: argparse.Namespace) -> None:
         except OSError as error:
             status = f"not removed: {error.strerror}"
             stuck.append(str(image.path))
+        save = saves.get(image.path)
         line = f"{image.path.name}  {size(image.nbytes):>9}  {_owner(image)}  ({status})"
-        if save := saves.get(image.path):
+        if save:
             line += f"  save {save.sequence} of run {save.run}"
             line += f", {len(save.images)} of {len(save.members)} images here"
-        print(printable(line))
+        saved = datetime.fromtimestamp(((save and save.saved_ns) or image.written_ns) / 1e9)
+        print(printable(f"{line}  saved {saved:%Y-%m-%d %H:%M:%S}"))
     if args.action == "prune":
         cache.remove_abandoned(folder)
     if stuck:

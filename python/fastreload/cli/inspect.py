@@ -10,7 +10,7 @@ from typing import Any
 
 from fastreload.checkpoint.catalog import Catalog, Entry
 from fastreload.checkpoint.files import locate
-from fastreload.checkpoint.split import is_draft_name
+from fastreload.checkpoint.names import is_draft_name
 from fastreload.cli.output import printable, size
 from fastreload.errors import CheckpointError
 

@@ -1,6 +1,7 @@
 """Drives an engine from the caller's side. One script of steps serves `LLM` and `AsyncLLM`."""
 
 import asyncio
+import inspect
 import sys
 from collections.abc import Callable, Generator
 from typing import Any
@@ -20,12 +21,41 @@ def wake(llm: Any) -> Report:
 
     Raises `WakeError` if they cannot be restored. The engine then stays paused.
     """
+    check_engine(llm, "wake")
     return run(wake_steps(llm))
 
 
 async def wake_async(llm: Any) -> Report:
     """`wake` for an `AsyncLLM`."""
+    check_engine(llm, "wake_async")
     return await run_async(wake_steps(llm))
+
+
+def check_engine(llm: Any, function: str) -> None:
+    """Raise unless the public function of this name can drive `llm`, and say which can."""
+    plain, rpc = function.removesuffix("_async"), getattr(llm, "collective_rpc", None)
+    cure = None
+    if isinstance(llm, str):
+        cure = (
+            "run `fastreload wake URL` for a server"
+            if plain == "wake"
+            else "give a server new weights through vLLM's weight-transfer API or reload_weights"
+        )
+    elif hasattr(rpc, "remote"):
+        cure = f"call fastreload.{function} inside the actor, on the engine that it holds"
+    elif not callable(rpc):
+        cure = "pass the vllm.LLM or AsyncLLM itself, as the first argument"
+    elif function == plain and inspect.iscoroutinefunction(rpc):
+        cure = f"await fastreload.{plain}_async for this one"
+    elif function != plain and _is_offline(llm):
+        cure = f"call fastreload.{plain} for this one"
+    if cure:
+        wanted = "an LLM" if function == plain else "an AsyncLLM"
+        raise WakeError(f"fastreload.{function} takes {wanted}, not {type(llm).__name__}; {cure}.")
+
+
+def _is_offline(llm: object) -> bool:
+    return any(kind.__name__ in ("LLM", "LLMEngine") for kind in type(llm).__mro__)
 
 
 def wake_steps(llm: Any) -> Steps:

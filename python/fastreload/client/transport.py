@@ -1,54 +1,26 @@
 """Brings a trainer's tensors to the workers, a bounded amount at a time."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 
 import torch
 
 from fastreload.checkpoint.catalog import Entry
+from fastreload.client.sources import Described
 from fastreload.client.steps import Steps
 from fastreload.device import fingerprint, ipc, memory
-from fastreload.errors import WakeError, sentence
+from fastreload.errors import sentence
 from fastreload.restore.shared import Shared
 from fastreload.worker.routing import is_tied
 
 logger = logging.getLogger("vllm.fastreload")
 
 Step = Callable[..., Steps]
-Described = tuple[Entry, torch.Tensor]
 
 #: Large enough to hide the cost of a call. Each page costs a fault when it is first used.
 _BATCH_BYTES = 32 << 20
 _ALIGNMENT = 64
-_DTYPE_NAMES = {dtype: name for name, dtype in memory.DTYPES.items()}
-
-
-def described(pairs: Iterable[tuple[str, torch.Tensor]]) -> Iterator[Described]:
-    seen: set[str] = set()
-    for pair in pairs:
-        if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
-            raise WakeError(f"update needs (name, tensor) pairs, not {type(pair).__name__}.")
-        name, tensor = pair
-        if problem := "is given twice; give it once" if name in seen else _problem(tensor):
-            raise WakeError(f"Tensor {name!r} {problem}.")
-        seen.add(name)
-        dtype, shape = _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape)
-        # safetensors counts both halves of a byte.
-        shape = (*shape[:-1], 2 * shape[-1]) if dtype == "F4" else shape
-        yield Entry(name, dtype, shape, 0, 0, tensor.nbytes), tensor.detach()
-    if not seen:
-        raise WakeError("The update names no tensor; perhaps its generator was already used.")
-
-
-def _problem(tensor: object) -> str | None:
-    if not isinstance(tensor, torch.Tensor):
-        return f"is a {type(tensor).__name__}; give a torch tensor"
-    if hasattr(tensor, "full_tensor"):
-        return "is sharded across ranks; yield its full_tensor() from a generator"
-    if tensor.is_meta or tensor.layout != torch.strided:
-        return "is a meta or sparse tensor; give its dense values"
-    return None if tensor.dtype in _DTYPE_NAMES else f"is {tensor.dtype}; give a model's dtype"
 
 
 class Tied:
@@ -70,8 +42,8 @@ class Tied:
             yield entry, tensor
 
 
-def hand_over(step: Step, pairs: Iterator[Described], limit: int, is_held: bool) -> Steps:
-    """To a worker in this process. Unless `is_held`, a tensor may change once the next is drawn."""
+def hand_over(step: Step, pairs: Iterator[Described], limit: float, may_change: bool) -> Steps:
+    """To a worker in this process. With `may_change`, a tensor lasts until the next is drawn."""
     batch: list[Described] = []
 
     def send() -> Steps:
@@ -81,8 +53,8 @@ def hand_over(step: Step, pairs: Iterator[Described], limit: int, is_held: bool)
 
     size = 0
     for entry, tensor in pairs:
-        size += 0 if is_held else entry.nbytes
-        batch.append((entry, tensor if is_held or size > limit else tensor.clone()))
+        size += entry.nbytes
+        batch.append((entry, tensor.clone() if may_change and size <= limit else tensor))
         if size > limit:
             size = 0
             yield from send()

@@ -1,34 +1,38 @@
 """`fastreload.update`: takes an engine through an update, from the trainer's side."""
 
-import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, suppress
+import math
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any
 
-import torch
-
-from fastreload.checkpoint.files import locate
+from fastreload.checkpoint.names import WRAPPERS
 from fastreload.client import transport
-from fastreload.client.steps import Steps, attempt, call, run, run_async
+from fastreload.client.sources import Opened, Source, Weights
+from fastreload.client.steps import Steps, attempt, call, check_engine, run, run_async
 from fastreload.errors import WakeError, sentence
 from fastreload.reports import Report
 from fastreload.restore import shared
 
-Source = Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]] | str | os.PathLike[str]
 
-
-def update(llm: Any, weights: Source) -> Report:
+def update(llm: Any, weights: Weights | None = None, *, draft: Weights | None = None) -> Report:
     """Give an `LLM` new weights, whether it is awake or asleep, and leave it serving.
 
-    `weights` is a mapping, (name, tensor) pairs, or the path of a checkpoint. What it does not
-    name stays as it was. After a `WakeError`, the engine holds the old weights or is paused.
+    `weights` and `draft` are each a module, a mapping, (name, tensor) pairs, or the path of a
+    checkpoint. What they do not name stays as it was. After a `WakeError`, the engine holds the
+    old weights or is paused. A rank of a sharded trainer that has no engine passes `None`.
     """
-    # Nothing would step an `LLM`'s requests while it waited for them.
-    return run(_steps(llm, llm.llm_engine, weights, "keep"))
+    with _sources(llm, weights, draft) as sources:
+        if llm is None:
+            return Report(ok=True, error=None)
+        check_engine(llm, "update")
+        # Nothing would step an `LLM`'s requests while it waited for them.
+        return run(_steps(llm, getattr(llm, "llm_engine", llm), sources, "keep"))
 
 
-async def update_async(llm: Any, weights: Source, *, mode: str = "wait") -> Report:
+async def update_async(
+    llm: Any, weights: Weights | None = None, *, draft: Weights | None = None, mode: str = "wait"
+) -> Report:
     """`update` for an `AsyncLLM`.
 
     Requests in flight finish first with `mode="wait"`, end with "abort", and with "keep" go on
@@ -36,10 +40,28 @@ async def update_async(llm: Any, weights: Source, *, mode: str = "wait") -> Repo
     """
     if mode not in ("wait", "abort", "keep"):
         raise ValueError(f'mode must be "wait", "abort" or "keep", not {mode!r}')
-    return await run_async(_steps(llm, llm, weights, mode))
+    with _sources(llm, weights, draft) as sources:
+        if llm is None:
+            return Report(ok=True, error=None)
+        check_engine(llm, "update_async")
+        return await run_async(_steps(llm, llm, sources, mode))
 
 
-def _steps(llm: Any, engine: Any, source: Source, mode: str) -> Steps:
+@contextmanager
+def _sources(llm: Any, weights: Weights | None, draft: Weights | None) -> Iterator[list[Source]]:
+    given = {"target": weights, "draft": draft}
+    sources = [Source(role, each) for role, each in given.items() if each is not None]
+    if llm is None and not any(source.may_gather() for source in sources):
+        raise WakeError("update takes None for an engine only on a rank that holds shards.")
+    try:
+        yield sources
+    finally:
+        # The trainer's other ranks would wait for this one for ever.
+        for source in sources:
+            source.finish_gathering(is_only_helping=llm is None)
+
+
+def _steps(llm: Any, engine: Any, sources: list[Source], mode: str) -> Steps:
     has_paused = False
     # Its address is the update's id. The workers see it vanish if this process does.
     with closing(shared.Shared(1)) as token:
@@ -47,19 +69,24 @@ def _steps(llm: Any, engine: Any, source: Source, mode: str) -> Steps:
         try:
             # First of all, so that ranks with callers of their own hear of any error below.
             begun = yield from step("begin")
+            if not sources:
+                raise WakeError("update needs weights, draft or both.")
+            own = {prefix for rank in begun["ranks"] for prefix in rank["prefixes"]}
+            opened = [source.open(set(WRAPPERS) - own) for source in sources]
             tied = transport.Tied(begun["tied_shape"])
-            path, entries, pairs = _open(source, tied)
-            yield from step("check", entries=entries, path=path, tied=tied.fingerprints)
+            opened = [_watched(each, tied) if each.role == "target" else each for each in opened]
+            yield from step("check", sources=list(map(_summary, opened)), tied=tied.fingerprints)
             # From here on, the open update keeps others from resuming the engine.
-            if has_paused := not (yield from attempt(engine.is_sleeping)):
+            has_paused = not (yield from attempt(engine.is_sleeping))
+            # Someone else's pause may have frozen requests, to which `mode` applies too.
+            can_drain = mode == "wait" and all(rank["valid"] for rank in begun["ranks"])
+            if has_paused or can_drain or mode == "abort":
                 yield from attempt(lambda: engine.sleep(0, mode))
             yield from _reset_caches(engine)
-            if path is not None:
-                yield from step("load_path")
-            elif all(rank["process"] == shared.process() for rank in begun["ranks"]):
-                yield from transport.hand_over(step, pairs, begun["staging_bytes"], bool(entries))
-            else:
-                yield from transport.share(step, pairs, begun["staging_bytes"])
+            for number, each in enumerate(opened):
+                if number:
+                    yield from step("next")
+                yield from _send(step, each, begun)
             report = yield from step("finish", tied=tied.fingerprints)
         except GeneratorExit:
             raise
@@ -74,26 +101,30 @@ def _steps(llm: Any, engine: Any, source: Source, mode: str) -> Steps:
                 with suppress(WakeError):
                     yield from attempt(llm.wake_up)
             raise
-    yield from attempt(llm.wake_up)
+        yield from attempt(llm.wake_up)
     return report
 
 
-def _open(
-    source: Source, tied: transport.Tied
-) -> tuple[str | None, list[list[Any]] | None, Iterator[transport.Described]]:
-    """Return the path, or else the tensors and, unless they come from a generator, their list."""
-    if isinstance(source, str | os.PathLike):
-        path = str(locate(source).path) if os.path.lexists(source) else os.fspath(source)
-        return path, None, iter(())
-    if not isinstance(source, Iterable):
-        kind = type(source).__name__
-        raise WakeError(f"update takes a mapping, (name, tensor) pairs or a path, not {kind}.")
-    pairs = transport.described(source.items() if isinstance(source, Mapping) else source)
-    if not isinstance(source, Mapping | list | tuple):
-        return None, None, tied.watch(pairs)
-    listed = list(pairs)
+def _watched(source: Opened, tied: transport.Tied) -> Opened:
+    if not source.is_held:
+        return source._replace(pairs=tied.watch(source.pairs))
+    listed = list(source.pairs)
     tied.note_all(listed)
-    return None, [list(entry) for entry, _ in listed], iter(listed)
+    return source._replace(pairs=iter(listed))
+
+
+def _summary(source: Opened) -> dict[str, Any]:
+    entries = None if source.entries is None else list(map(list, source.entries))
+    return {"role": source.role, "entries": entries, "path": source.path}
+
+
+def _send(step: transport.Step, source: Opened, begun: Report) -> Steps:
+    if source.path is not None:
+        return step("load_path")
+    if any(rank["process"] != shared.process() for rank in begun["ranks"]):
+        return transport.share(step, source.pairs, begun["staging_bytes"])
+    limit = math.inf if source.is_held else begun["staging_bytes"]
+    return transport.hand_over(step, source.pairs, limit, may_change=source.entries is None)
 
 
 def _reset_caches(engine: Any) -> Steps:

@@ -15,7 +15,7 @@ from fastreload.engine.pool import Pool
 from fastreload.engine.support import LM_HEAD, LOADER, find
 from fastreload.options import Options
 from fastreload.restore.trace import Pair
-from fastreload.worker import reload, transfer
+from fastreload.worker import reload, start, transfer
 from fastreload.worker.controller import Controller
 from fastreload.worker.engine import WEIGHTS, Module, Role
 
@@ -34,15 +34,16 @@ def load_model(stock: Stock, worker: Any, **arguments: Any) -> None:
     since_ns, pool = time.time_ns() - 20_000_000, Pool(worker)
     stock(**arguments)
     pool.note_loaded()
-    options = Options.of(worker.load_config)
+    options: Options = worker._fastreload_options
     device = devices.choose(worker.device, limits_of(options, worker.vllm_config))
     adapter = Adapter(worker, find_modules(worker, pool, since_ns), pool, device.limits.threads)
     worker._fastreload = Controller(adapter, options, device)
 
 
 def compile_or_warm_up_model(stock: Stock, worker: Any) -> Any:
+    start.from_images(worker._fastreload)
     times = stock()
-    worker._fastreload.prepare()
+    worker._fastreload.saves.prepare()
     return times
 
 

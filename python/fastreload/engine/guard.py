@@ -9,10 +9,11 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
+from fastreload.engine.switch import has_opted_in
 from fastreload.errors import WakeError
 from fastreload.reports import NOT_OPTED_IN
 from fastreload.worker.engine import TAGS
-from fastreload.worker.extension import METHODS, has_opted_in
+from fastreload.worker.extension import METHODS
 
 Stock = Callable[..., Any]
 

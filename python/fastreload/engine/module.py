@@ -46,6 +46,14 @@ class _Module:
         found = (table.get(name) for table, name in self._others if name != "kv_cache")
         return [tensor for tensor in found if isinstance(tensor, torch.Tensor)]
 
+    def buffers(self) -> dict[str, torch.Tensor]:
+        return {
+            f"{prefix}.{name}".lstrip("."): buffer
+            for prefix, layer in self._model.named_modules()
+            for name, buffer in layer.named_buffers(recurse=False)
+            if name not in layer._non_persistent_buffers_set and not buffer.is_meta
+        }
+
     def spared(self) -> set[str]:
         worker, blocks = self._worker, self._pool.blocks()
         patterns = worker.model_config.sleep_preserve_parameter_names

@@ -7,14 +7,14 @@ from importlib import import_module
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
-from fastreload.engine import adapter, guard, support
+from fastreload.engine import adapter, guard, support, switch
 from fastreload.errors import WakeError
-from fastreload.options import LOAD_FORMAT, Options
 from fastreload.worker.extension import METHODS, WorkerExtension
 from fastreload.worker.ranks import Agreed
 
 #: Patched on one worker that has opted in. The other owners are classes, patched for all.
 WORKER = "Worker"
+_ARGUMENTS = "vllm.engine.arg_utils:EngineArgs"
 _WRAPPER = "vllm.v1.worker.worker_base:WorkerWrapperBase"
 _EXECUTOR = "vllm.v1.executor.abstract:Executor"
 _CORE = "vllm.v1.engine.core:EngineCore"
@@ -31,10 +31,10 @@ class Patch(NamedTuple):
 
 def _init_device(stock: adapter.Stock, wrapper: Any) -> None:
     worker = wrapper.worker
-    if not (worker.load_config.load_format == LOAD_FORMAT or isinstance(worker, WorkerExtension)):
+    if not (options := switch.take_options(worker)):
         stock(wrapper)
         return
-    Options.of(worker.load_config)
+    worker._fastreload_options = options
     support.check_config(worker.vllm_config)
     stock(wrapper)
     support.check_release(worker)
@@ -59,11 +59,13 @@ _PAUSE = "A caller's pause is never ours to end, and no request may drain on bad
 _IN_ORDER = "A sleep that is still draining would free the memory of a serving engine."
 # fmt: off
 PATCHES = [
+    Patch(_ARGUMENTS, "create_engine_config", switch.create_engine_config,
+          "Reads the environment once, into the configuration that every worker gets."),
     Patch(_WRAPPER, "init_device", _init_device,
           "Checks the set-up and patches the worker, since an extension may override nothing."),
     Patch(WORKER, "load_model", adapter.load_model, "Examines the models once they are loaded."),
     Patch(WORKER, "compile_or_warm_up_model", adapter.compile_or_warm_up_model,
-          "Starts on the first sleep, once no CUDA graph is being captured."),
+          "Takes `start_from`, and prepares the first sleep once no graph is being captured."),
     Patch(WORKER, "sleep", adapter.sleep, "Saves what the checkpoint lacks."),
     Patch(WORKER, "wake_up", adapter.wake_up, "Restores and verifies before serving resumes."),
     Patch(WORKER, "discard", adapter.discard, "Notes that the KV cache is asleep."),
@@ -129,6 +131,6 @@ def patch_worker(worker: Any, *, may_raise: bool) -> None:
     for patch in PATCHES:
         if patch.owner == WORKER:
             setattr(worker, patch.method, wrapped(patch, getattr(worker, patch.method)))
-    # With the load format alone, the worker has not inherited these.
+    # Without the extension, the worker has not inherited these.
     for name in METHODS.difference(dir(worker)):
         setattr(worker, name, getattr(WorkerExtension, name).__get__(worker))

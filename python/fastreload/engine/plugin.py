@@ -1,9 +1,10 @@
 """The `vllm.general_plugins` entry point."""
 
+import os
 from typing import Any
 
 from fastreload.engine.support import unsupported_release
-from fastreload.options import LOAD_FORMAT
+from fastreload.options import LOAD_FORMAT, is_switched_on
 
 _is_registered = False
 #: Why this vLLM could not be wrapped.
@@ -11,7 +12,7 @@ _problem: Exception | None = None
 
 
 def register() -> None:
-    """Changes nothing for an engine that names neither flag, and never fails one."""
+    """Changes nothing for an engine that has not opted in, and never fails one."""
     global _is_registered, _problem
     if _is_registered:
         return
@@ -28,6 +29,8 @@ def register() -> None:
         _problem = error
         refusing = type("Refusing", (BaseModelLoader,), {"__new__": require})
         register_model_loader(LOAD_FORMAT)(refusing)
+        if is_switched_on(os.environ):
+            require()
     else:
         register_model_loader(LOAD_FORMAT)(Loader)
 

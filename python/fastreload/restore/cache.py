@@ -3,7 +3,7 @@
 import fcntl
 import os
 import re
-from collections import defaultdict
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -23,6 +23,7 @@ _OURS = re.compile(r"((?:cache|updates)-[0-9a-f]{32})(\.safetensors|-\w+\.partia
 class Listed:
     path: Path
     nbytes: int
+    written_ns: int
     #: Those in its header, then those in files beside it. A half-written file has none.
     labels: list[Labels] = field(default_factory=list)
     in_use: bool = False
@@ -43,10 +44,20 @@ class Save:
     members: tuple[str, ...]
     #: The image of each member that was found.
     images: dict[str, Path]
+    saved_ns: int
 
     @property
     def is_whole(self) -> bool:
         return self.images.keys() == set(self.members)
+
+
+class Hold:
+    """Shows that a file is in use, for as long as this object lives."""
+
+    def __init__(self, path: Path) -> None:
+        file = path.open("rb")
+        weakref.finalize(self, file.close)
+        fcntl.flock(file, fcntl.LOCK_SH)
 
 
 def default_folder() -> Path:
@@ -66,7 +77,7 @@ def listing(folder: Path) -> list[Listed]:
         for path in _ours(folder, IMAGE, PARTIAL):
             # An engine may remove its own at any moment.
             with suppress(FileNotFoundError):
-                images.append(_describe(path))
+                images.append(describe(path))
     except OSError as error:
         raise Error(
             f"{str(folder)!r} cannot be read: {error.strerror}; check the path, and run this as "
@@ -76,13 +87,14 @@ def listing(folder: Path) -> list[Listed]:
 
 
 def saves(images: Iterable[Listed]) -> list[Save]:
-    """Group the images that belong together, oldest first within each run."""
-    found: dict[tuple[str, int, tuple[str, ...]], dict[str, Path]] = defaultdict(dict)
+    """Group the images that belong together, oldest first."""
+    found: dict[tuple[str, int], Save] = {}
     for image in images:
         for labels in image.labels if image.holds_updates else ():
             if labels.place in labels.members:
-                found[labels.run, labels.sequence, tuple(labels.members)][labels.place] = image.path
-    return [Save(*save, found[save]) for save in sorted(found)]
+                save = Save(labels.run, labels.sequence, tuple(labels.members), {}, labels.saved_ns)
+                found.setdefault((save.run, save.sequence), save).images[labels.place] = image.path
+    return sorted(found.values(), key=lambda save: (save.saved_ns, save.sequence))
 
 
 def remove_if_unused(path: Path) -> bool:
@@ -122,9 +134,8 @@ def _labels_beside(image: Path) -> list[Path]:
     return [p for p in _ours(image.parent, LABELS) if p.name.startswith(f"{image.stem}-")]
 
 
-def _describe(path: Path) -> Listed:
-
-    image = Listed(path, path.stat().st_size)
+def describe(path: Path) -> Listed:
+    image = Listed(path, path.stat().st_size, path.stat().st_mtime_ns)
     try:
         with _if_unused(path) as unused:
             image.in_use = not unused

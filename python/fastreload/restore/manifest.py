@@ -31,6 +31,12 @@ class Labels:
     sequence: int = 0
     #: The `place` of each image of this save that holds updates.
     members: Sequence[str] = ()
+    #: When that save began, in nanoseconds since 1970.
+    saved_ns: int = 0
+    #: A hash of the weights that the checkpoint gave this rank, which outlasts a move of its files.
+    base: str = ""
+    #: The fingerprint of each buffer that differed from the checkpoint's. No image holds those.
+    buffers: Mapping[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         # So that labels are equal to themselves once they have been through a file.
@@ -42,12 +48,12 @@ class Labels:
         return f"{self.engine}/{self.rank}/{self.role}"
 
     def encode(self) -> str:
-        return json.dumps(asdict(self))
+        return json.dumps({k: v for k, v in asdict(self).items() if v or k in _LABEL_TYPES})
 
     @classmethod
     def decode(cls, text: str | bytes) -> "Labels":
         """Raises `ValueError` if the text is damaged."""
-        fields = _checked(text, _LABEL_TYPES)
+        fields = _checked(text, _LABEL_TYPES, _OPTIONAL_TYPES)
         if not all(isinstance(member, str) for member in fields["members"]):
             raise ValueError("a member is not a string")
         return cls(**fields)
@@ -69,6 +75,7 @@ _LABEL_TYPES: dict[str, type] = {
     **dict.fromkeys(("rank", "engine", "sequence"), int),
     **{"updates": bool, "layout": dict, "members": list},
 }
+_OPTIONAL_TYPES: dict[str, type] = {"saved_ns": int, "base": str, "buffers": dict}
 
 
 class Storage(NamedTuple):
@@ -117,12 +124,16 @@ def metadata(labels: Labels, manifest: str, checkpoint: Sequence[str]) -> dict[s
     }
 
 
-def _checked(text: str | bytes, types: Mapping[str, type]) -> dict[str, Any]:
+def _checked(
+    text: str | bytes, types: Mapping[str, type], optional: Mapping[str, type] | None = None
+) -> dict[str, Any]:
     """Parse an object with these keys. Any others are left for the release that knows them."""
     try:
         found = json.loads(text)
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
+    if optional and isinstance(found, dict):
+        types = {**types, **{name: kind for name, kind in optional.items() if name in found}}
     for name, kind in types.items():
         if not (isinstance(found, dict) and isinstance(found.get(name), kind)):
             raise ValueError(f"{name!r} is missing or of the wrong type")

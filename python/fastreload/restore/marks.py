@@ -4,12 +4,14 @@ Woken memory holds anything at all, so its contents alone cannot tell. Marks are
 and a mark that is still there later was not written over.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from math import gcd
 
 import torch
 
 from fastreload.restore.padding import Padding
+from fastreload.restore.parts import Part
 from fastreload.restore.storages import Storages
 
 #: Signalling NaNs. Arithmetic on one changes its bits and leaves a NaN, which no weight is. So a
@@ -38,7 +40,7 @@ class _Slots:
 
     def __init__(self, data: torch.Tensor, dtype: torch.dtype) -> None:
         # Small storages may be a few scales of four bytes, each loaded on its own.
-        widest = min(8 if data.nbytes > 64 else 4, data.nbytes)
+        widest = 8 if data.nbytes > 64 else min(gcd(4, int(data.storage_offset())), data.nbytes)
         pattern = _PATTERNS[next(width for width in _PATTERNS if width <= widest)]
         self._float = dtype if dtype in _NANS else None
         self._word, self._mark = _NANS.get(dtype, pattern)
@@ -62,6 +64,7 @@ class _Slots:
 
     def _within(self, data: torch.Tensor) -> torch.Tensor:
         width = self._word.itemsize
+        data = data[-int(data.storage_offset()) % width :]
         words = data[: data.nbytes // width * width].view(self._word)
         # An odd step, so that the marks do not all fall in one column of a matrix.
         return words[:: min(len(words) // _MARKS_PER_STORAGE, _MAX_GAP // width) | 1]
@@ -76,12 +79,19 @@ class Marks:
         spared: Collection[int],
         written: Collection[int],
         threads: int,
+        parts: Iterable[Part] = (),
     ) -> None:
-        """Mark all that a load writes, but in the `spared` and the already `written` storages."""
-        self._slots: dict[int, _Slots] = {}
+        """Mark all that a load writes, but in the `spared` and the already `written` storages.
+
+        The `parts` of spared storages are marked all the same.
+        """
+        self._slots = [
+            (part.storage, _Slots(part.within(storages), dtypes[part.storage]))
+            for part in _joined(parts)
+        ]
         for number in set(range(len(storages.sizes))).difference(spared, padding.untouched):
             data = storages.data[number]
-            self._slots[number] = slots = _Slots(data, dtypes[number])
+            self._slots.append((number, slots := _Slots(data, dtypes[number])))
             if number in padding.padded:
                 # Its own bytes are worth nothing, so they can serve as the map of it.
                 loaded = torch.zeros_like(data) if number in written else data.zero_()
@@ -90,17 +100,27 @@ class Marks:
                 slots.choose(loaded)
         padding.reset(skip={*spared, *written})
         # In host memory this is the first touch of each page, which costs as much as a wake.
-        on_host = [self._slots[n] for n in self._slots.keys() - written if storages.data[n].is_cpu]
+        empty = [(storages.data[n].is_cpu, slots) for n, slots in self._slots if n not in written]
         with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(_Slots.fill, on_host))
-        for number in self._slots.keys() - written:
-            if not storages.data[number].is_cpu:
-                self._slots[number].fill()
+            list(pool.map(_Slots.fill, (slots for is_on_host, slots in empty if is_on_host)))
+        for is_on_host, slots in empty:
+            if not is_on_host:
+                slots.fill()
 
     def check(self) -> tuple[frozenset[int], frozenset[int]]:
         """Return the storages that are not fully written, and those that are at least partly."""
-        found = {number: slots.check() for number, slots in self._slots.items()}
+        found = [(number, *slots.check()) for number, slots in self._slots]
         return (
-            frozenset(number for number, (is_void, _) in found.items() if is_void),
-            frozenset(number for number, (_, is_touched) in found.items() if is_touched),
+            frozenset(number for number, is_void, _ in found if is_void),
+            frozenset(number for number, _, is_touched in found if is_touched),
         )
+
+
+def _joined(parts: Iterable[Part]) -> list[Part]:
+    """Join neighbours, since each costs a wait for the device."""
+    joined: list[Part] = []
+    for part in sorted(parts):
+        if joined and (joined[-1].storage, joined[-1].end) == (part.storage, part.start):
+            part = joined.pop()._replace(end=part.end)
+        joined.append(part)
+    return joined

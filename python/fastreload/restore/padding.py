@@ -50,9 +50,14 @@ class Padding:
         #: Their padding may have held anything at start-up, so its digests prove nothing.
         self.zeroed = self.padded - self._kept.keys()
 
-    def keep_optional(self) -> None:
-        """An update that leaves these out must find them as they are now."""
-        for number in self._kept.keys() & self._optional:
+    def distrust(self) -> None:
+        """Have the padding zeroed, as a new model's is. Dummy weights fill it with noise."""
+        self._kept = {n: kept for n, kept in self._kept.items() if n not in self.padded}
+        self.zeroed = set(self.padded)
+
+    def keep_optional(self, others: Collection[int] = ()) -> None:
+        """An update that leaves these out must find them, and the `others`, as they are now."""
+        for number in self._kept.keys() & self._optional.union(others):
             self._kept[number].copy_(self._storages.data[number])
 
     def reset(self, skip: Collection[int] = ()) -> None:

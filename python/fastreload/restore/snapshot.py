@@ -34,13 +34,14 @@ class Snapshot:
     image: Image | None
     #: The chunks to put back.
     wanted: torch.Tensor
-    #: The storages that it cannot give, since there was no store. No chunk of them is wanted.
+    #: The storages that it cannot give whole.
     lacking: frozenset[int] = frozenset()
 
     def without(self, storages: Collection[int]) -> "Snapshot":
-        if not storages:
-            return self
-        wanted = self.wanted & ~self.storages.chunks_of(storages)
+        return self.without_chunks(self.storages.chunks_of(storages)) if storages else self
+
+    def without_chunks(self, chunks: torch.Tensor) -> "Snapshot":
+        wanted = self.wanted & ~chunks
         return replace(self, plan=self.plan.only(wanted.tolist()), wanted=wanted)
 
     def reopened(self) -> "Snapshot":
@@ -96,13 +97,15 @@ def take(
     earlier: Snapshot | None = None,
     *,
     skipped: Collection[int] = (),
+    stale: torch.Tensor | None = None,
     stop: Event | None = None,
 ) -> Snapshot:
     """Save whatever the checkpoint lacks in an image, unless `earlier` already has it.
 
     With no `store`, nothing is written, and each storage that the checkpoint does not hold
     wholly is `lacking`. The `skipped` storages are neither saved, put back nor lacking.
-    It raises `Stopped` soon after `stop` is set.
+    The `stale` chunks no longer have these digests, so only the checkpoint or `earlier` can give
+    them. It raises `Stopped` soon after `stop` is set.
     """
     poll, wanted, lacking = poll_of(stop), ~storages.chunks_of(skipped), frozenset[int]()
     poll()
@@ -112,6 +115,9 @@ def take(
     if store is None:
         lacking = frozenset(storages.holding(wanted & ~matching))
         wanted &= ~storages.chunks_of(lacking)
+    elif stale is not None:
+        lacking = frozenset(storages.holding(wanted & stale & ~matching))
+        wanted &= matching | ~stale
     rest = wanted & ~matching
     # The other members of a save count on this image, even if it has nothing but its manifest.
     needs_image = store is not None and (bool(rest.any()) or labels.updates)
@@ -119,9 +125,9 @@ def take(
         earlier
         and earlier.verbatim is verbatim
         and earlier.storages is storages
-        and earlier.lacking == lacking
+        and (store or earlier.lacking == lacking)
         and torch.equal(earlier.digests, digests)
-        and torch.equal(earlier.wanted, wanted)
+        and not (wanted & ~earlier.wanted).any()
         and (store and earlier.image.will_do(labels) if earlier.image else not needs_image)
     ):
         return earlier

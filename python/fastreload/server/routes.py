@@ -9,10 +9,10 @@ from fastapi import FastAPI, Query, Response
 from fastapi.responses import JSONResponse
 
 from fastreload.client.steps import Steps, call, run_async, wake_steps
+from fastreload.engine.switch import has_opted_in
 from fastreload.errors import WakeError, sentence
 from fastreload.reports import NOT_OPTED_IN, Report
 from fastreload.server.metrics import Metrics
-from fastreload.worker.extension import has_opted_in
 
 PREFIX = "/v1/fastreload"
 

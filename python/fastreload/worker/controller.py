@@ -1,34 +1,25 @@
 """Puts one rank's models to sleep, and wakes them."""
 
-import logging
-import secrets
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-import torch
-
 from fastreload.device import Device
 from fastreload.errors import WakeError, sentence
 from fastreload.options import Options, Restore
 from fastreload.reports import Report
 from fastreload.restore import snapshot as snapshots
-from fastreload.restore.image import Labels
-from fastreload.restore.snapshot import Snapshot
-from fastreload.restore.store import Store
 from fastreload.worker import load
+from fastreload.worker.dummies import Dummies
 from fastreload.worker.engine import KV_CACHE, TAGS, WEIGHTS, Engine, Role
 from fastreload.worker.model import Model
 from fastreload.worker.ranks import Agreed, Ranks
 from fastreload.worker.recorder import Outcome, Recorder, Route
-from fastreload.worker.state import Discarded, State, Valid
+from fastreload.worker.saves import Saves
+from fastreload.worker.state import Discarded, Incomplete, State, Valid
 from fastreload.worker.write import Write
-
-logger = logging.getLogger("vllm.fastreload")
-
-_RESTORED = {Restore.ALL: set(Role), Restore.DRAFT: {Role.DRAFT}, None: set()}
 
 
 class Controller:
@@ -37,28 +28,18 @@ class Controller:
     def __init__(self, engine: Engine, options: Options, device: Device) -> None:
         self.engine, self.options, self.device = engine, options, device
         self.ranks = Ranks(engine)
-        target = Model(engine.modules[0], device, None)
-        self.models = [target, *(Model(module, device, target) for module in engine.modules[1:])]
+        make = partial(Model, needs_baseline=options.restore is Restore.UNCHANGED)
+        target = make(engine.modules[0], device, None)
+        self.models = [target, *(make(module, device, target) for module in engine.modules[1:])]
         self.state = State(self.models)
         self.recorder = Recorder(engine, self.models, device.limits.local_ranks)
+        self.saves = Saves(engine, options, self.models, self.state)
         #: The roles that some rank has, and those that vLLM's own `wake_up` brings back.
         self.roles = self.ranks.union(model.role for model in self.models)
-        self.restored: set[Role] = _RESTORED[options.restore]
-        self._store = Store(options.cache_dir, device.limits.threads)
-        #: These tell which of the ranks' images belong together.
-        self._run, self._sequence = self.ranks.gather(secrets.token_hex(8))[0], 0
-
-    def prepare(self, models: list[Model] | None = None) -> None:
-        """Get ready for a sleep in the background. This one call is not collective."""
-        for model in self.models if models is None else models:
-            if self.engine.can_sleep and self.state.is_mapped and self.state[model] == Valid():
-                store = self._store if model.role in self.restored else None
-                try:
-                    model.prepare(
-                        store, self._labels(model), whole=self.options.whole_image and bool(store)
-                    )
-                except Exception:
-                    logger.exception("fastreload could not prepare a sleep.")
+        self.restored = self.saves.roles
+        self.dummies = Dummies(
+            engine, self.state, [m for m in self.models if m.role in self.restored]
+        )
 
     def begin(self, *call: object) -> None:
         """Start any call but a query. An update whose caller has gone is ended first."""
@@ -70,8 +51,10 @@ class Controller:
     def sleep(self, level: int, *, across_engines: bool = True) -> None:
         together = partial(self.ranks.together, across_engines=across_engines)
         start, was_mapped = time.perf_counter(), self.state.is_mapped
+        level = 2 if self.options.always_level2 else level
         try:
-            saved = together(lambda: self._save(level))
+            together(lambda: self._begin_sleep(level))
+            saved = self.saves.save(across_engines=across_engines) if level == 2 else {}
             together(lambda: self._unmap(level, saved))
         except BaseException as error:
             self.recorder.count_failure("sleep", sentence(error))
@@ -93,13 +76,14 @@ class Controller:
             together(self.map_weights)
         if is_resuming:
             together(self._get_ready)
+            together(self._advise)
         elif WEIGHTS in waking:
             # This does not fail the call, since a reload may follow.
             self.try_to_restore(self.restored)
         if rest := waking - {WEIGHTS}:
             self._map(rest, across_engines=is_wide)
         if is_resuming:
-            self.prepare()
+            self.saves.prepare()
 
     def resume(self) -> None:
         """Raise unless the weights may serve."""
@@ -155,45 +139,23 @@ class Controller:
         with self.recorder.recording("wake") as outcome:
             self.ranks.together(lambda: self._replay(wanted, outcome))
             self._stream_back(wanted, outcome)
-            self.ranks.together(lambda: self.state.check_valid(wanted))
+            # The rest wait for a trainer, which is no failure of the wake.
+            whole = [model for model in wanted if not isinstance(state[model], Incomplete)]
+            self.ranks.together(lambda: state.check_valid(whole))
         return self.recorder.last
 
-    def _save(self, level: int) -> dict[Model, Snapshot]:
+    def _begin_sleep(self, level: int) -> None:
         self.begin("sleep", level)
         self.ranks.together(self.state.check_idle)
-        if level != 2 or not self.state.is_mapped:
-            return {}
-        valid = [model for model in self.models if isinstance(self.state[model], Valid)]
-        self.ranks.each(Model.record, valid)
-        self.prepare([model for model in valid if model.role not in self.restored])
-        self.ranks.each(
-            lambda model: (model.saver.stop if model.is_updated else model.saver.wait)(), valid
-        )
-        saving = [model for model in valid if model.role in self.restored]
-        is_new = any(
-            not (m.saver.last and torch.equal(m.saver.last.digests, m.digests)) for m in saving
-        )
-        self._sequence += any(self.ranks.gather(is_new))
-        members = self.ranks.union(
-            self._labels(model).place for model in saving if model.is_updated
-        )
+        if level == 2 and self.state.is_mapped:
+            self.dummies.fill()
 
-        def save(model: Model) -> Snapshot:
-            labels = replace(self._labels(model), members=sorted(members))
-            return model.save(self._store, labels, whole=self.options.whole_image)
+    def _advise(self) -> None:
+        if self.state.memory.level == 2:
+            self.dummies.warn_of_unwritten()
+            self.saves.warn_if_wasted()
 
-        saved = self.ranks.together(lambda: {model: save(model) for model in saving})
-        # Only now, so that a crash at any moment leaves one whole set on the disk.
-        for model in saving:
-            model.saver.retire_images()
-        return saved
-
-    def _labels(self, model: Model) -> Labels:
-        engine, name = self.engine, model.origin.name[0]
-        whose = Labels(name, str(model.role), engine.rank, model.is_updated, engine.number)
-        return replace(whose, layout=engine.layout, run=self._run, sequence=self._sequence)
-
-    def _unmap(self, level: int, saved: dict[Model, Snapshot]) -> None:
+    def _unmap(self, level: int, saved: dict[Model, Discarded]) -> None:
         memory = self.state.memory
         if self.state.is_mapped:
             for model in self.models:
@@ -238,7 +200,14 @@ class Controller:
         done = snapshots.restore([snapshot for _, snapshot in chosen.values()], self.device)
         outcome.add(Outcome(Route.REPLAY, True, done.bytes_read, [*done.cold]))
         for (model, (weights, _)), problem in zip(chosen.items(), done.problems, strict=True):
-            state.become(model, replace(weights, marks=None, error=problem) if problem else Valid())
+            if problem:
+                state.become(model, replace(weights, marks=None, error=problem))
+            elif changes := weights.changes:
+                changes = changes.outside(weights.written)
+                state.become(model, Incomplete(changes, model.mark_changes(changes)))
+                state.settle(model)
+            else:
+                state.become(model, Valid())
 
     def _stream_back(self, wanted: list[Model], outcome: Outcome) -> None:
         """Load what no replay brought back from the checkpoint, unless that undoes an update.

@@ -62,6 +62,9 @@ class Module(Protocol):
     def other_tensors(self) -> list[torch.Tensor]:
         """Return its buffers and attributes, which a load may write and no sleep loses."""
 
+    def buffers(self) -> dict[str, torch.Tensor]:
+        """Return those of them that belong in a checkpoint."""
+
     def spared(self) -> set[str]:
         """Name the parameters that a level-2 sleep does not discard."""
 

@@ -2,21 +2,12 @@
 
 import os
 from contextlib import suppress
-from pkgutil import resolve_name
 from typing import Any
 
-from fastreload.options import LOAD_FORMAT
 from fastreload.reports import Report
 from fastreload.worker import queries, reload, update
 from fastreload.worker.controller import Controller
 from fastreload.worker.ranks import Agreed
-
-
-def has_opted_in(vllm_config: Any) -> bool:
-    extension = vllm_config.parallel_config.worker_extension_cls
-    return vllm_config.load_config.load_format == LOAD_FORMAT or (
-        bool(extension) and issubclass(resolve_name(extension), WorkerExtension)
-    )
 
 
 class WorkerExtension:

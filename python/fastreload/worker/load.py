@@ -35,7 +35,7 @@ class Job:
 
 
 @dataclass
-class _Part:
+class Selection:
     """Some layers of a model by their parameters, and the numbers of the tensors that fill them."""
 
     job: Job
@@ -45,7 +45,7 @@ class _Part:
 
 def run(jobs: list[Job], write: Write, *, may_replay: bool) -> Outcome:
     """Call it on every rank, even with no jobs."""
-    outcome, whole = Outcome(), [_Part(job, None, job.reads) for job in jobs]
+    outcome, whole = Outcome(), [Selection(job, None, job.reads) for job in jobs]
 
     def is_suspect(digests: Digests) -> bool:
         is_wrong = any(job.has_same_files and _wrong(job, digests[job.model]) for job in jobs)
@@ -68,6 +68,18 @@ def run(jobs: list[Job], write: Write, *, may_replay: bool) -> Outcome:
         job.model.origin.move_to(job.catalog)
         job.model.record_write(digests[job.model], is_checkpoint=True)
     return outcome
+
+
+def layers_with(job: Job, names: set[str]) -> Selection:
+    """Select the layers that hold these parameters, and those that must be loaded with any."""
+    return _part(job, names | _computed(job))
+
+
+def stream_layers(part: Selection | None, write: Write) -> Digests:
+    """Call it on every rank, and end the write afterwards."""
+    is_needed = bool(part and part.job.model.processed_anew & (part.names or set()))
+    write.make_room(is_needed, is_cache_empty=True)
+    return _stream([part] if part else [], write, Outcome(), in_place=True)
 
 
 def _replay(jobs: list[Job], write: Write, outcome: Outcome) -> Digests | None:
@@ -113,28 +125,29 @@ def _snapshot(job: Job, weights: Weights) -> Snapshot | None:
 
 
 def _lacking(job: Job, snapshot: Snapshot) -> set[str]:
-    """Name what a replay would not give. A tensor that is not just copied may fill a buffer."""
-    model, trace = job.model, job.trace
-    names = set(model.storages.names_in(snapshot.lacking | model.spared))
-    if trace and trace.computed:
-        names |= {name for name, sources in trace.sources.items() if sources & trace.computed}
-        # It stands for the buffers.
-        names.add("")
-    return names
+    """Name what a replay would not give."""
+    return _computed(job).union(job.model.storages.names_in(snapshot.lacking | job.model.spared))
 
 
-def _part(job: Job, lacking: set[str]) -> _Part:
+def _computed(job: Job) -> set[str]:
+    """Name what comes from tensors that are not just copied. An empty name stands for buffers."""
+    if not ((trace := job.trace) and trace.computed):
+        return set()
+    return {"", *(name for name, sources in trace.sources.items() if sources & trace.computed)}
+
+
+def _part(job: Job, lacking: set[str]) -> Selection:
     model, trace = job.model, job.trace
     assert trace
     derived = {write.parameter for write in model.validator.derived.writes} if lacking else set()
     layers = [layer for layer in model.layers.grouped if (lacking | derived).intersection(layer)]
     names = {name for layer in layers for name in layer}
     wanted = trace.computed.union(*(trace.sources.get(name, ()) for name in names))
-    return _Part(job, names, {n for n in job.reads if job.catalog.entries[n].name in wanted})
+    return Selection(job, names, {n for n in job.reads if job.catalog.entries[n].name in wanted})
 
 
-def _stream(parts: list[_Part], write: Write, outcome: Outcome, *, in_place: bool) -> Digests:
-    def feed(part: _Part) -> Feed:
+def _stream(parts: list[Selection], write: Write, outcome: Outcome, *, in_place: bool) -> Digests:
+    def feed(part: Selection) -> Feed:
         # Tensors already on the device load fastest, but every rank would get them unsharded.
         is_copied = in_place and write.engine.layout["tensor"] == 1
         is_copied &= not part.job.model.validator.repacked

@@ -2,16 +2,18 @@
 
 import logging
 from collections.abc import Collection
+from functools import partial
 
 import torch
 
 from fastreload.checkpoint.catalog import Catalog
-from fastreload.device import Device
+from fastreload.device import Device, fingerprint
 from fastreload.errors import CheckpointError, some
 from fastreload.restore import snapshot as snapshots
 from fastreload.restore.image import Labels
 from fastreload.restore.marks import Marks
 from fastreload.restore.padding import Padding
+from fastreload.restore.parts import Baseline, Changes, Part, cut
 from fastreload.restore.snapshot import Snapshot, Verbatim
 from fastreload.restore.storages import Storages, address
 from fastreload.restore.store import Store
@@ -25,25 +27,37 @@ logger = logging.getLogger("vllm.fastreload")
 class Model:
     """Its methods read the model's tensors, so call them only while those are mapped."""
 
-    def __init__(self, module: Module, device: Device, target: "Model | None") -> None:
+    def __init__(
+        self, module: Module, device: Device, target: "Model | None", *, needs_baseline: bool
+    ) -> None:
         self.role, self.origin, self.device = module.role, module.origin, device
-        self._module, self._target = module, target
+        self.module, self._target = module, target
         self._examine(self.find_storages())
         if self.origin.is_real and (lacking := self.validator.lacking()):
             # vLLM checks this only for a model that is not quantized.
             text = "%s does not fill %s tensor %s, so the model's output may be wrong."
             logger.warning(text, self.origin.catalog, self.role, some(lacking))
         #: The parameters that a kernel has rearranged, though it kept their shape.
-        self.rearranged = self.validator.find_rearranged(self.origin)
+        self.rearranged: set[str] = set()
+        self.find_rearranged()
         #: As last recorded, by a write or before a sleep; and as a checkpoint last left them.
         self.digests = self.loaded_digests = self.live_digests()
-        self._has_hidden_update = False
+        #: Whether a trainer has changed something that those digests do not show.
+        self._has_hidden_update = self._has_unread_update = False
+        self._needs_baseline = needs_baseline
+        self._note_load()
         self.saver = Saver()
 
     @property
     def is_updated(self) -> bool:
         """Whether the recorded weights came from somewhere other than a checkpoint."""
-        return self._has_hidden_update or not torch.equal(self.digests, self.loaded_digests)
+        is_flagged = self._has_hidden_update or self._has_unread_update
+        return is_flagged or not torch.equal(self.digests, self.loaded_digests)
+
+    @property
+    def base(self) -> str:
+        """A name for the weights that the checkpoint gave."""
+        return f"{fingerprint(self.loaded_digests):016x}"
 
     @property
     def processed_anew(self) -> set[str]:
@@ -55,8 +69,12 @@ class Model:
         """What an error must add when it offers a checkpoint as the cure."""
         return f" A checkpoint would undo the updates to the {self.role}." * self.is_updated
 
+    def find_rearranged(self) -> None:
+        """Call it just after the first load of a checkpoint."""
+        self.rearranged |= self.validator.find_rearranged(self.origin)
+
     def find_storages(self) -> Storages:
-        return Storages(self._module.parameters().items(), self._borrowed())
+        return Storages(self.module.parameters().items(), self._borrowed())
 
     def follow_storages(self) -> None:
         """Notice that a parameter has been given new memory, as by `parameter.data = tensor`."""
@@ -69,20 +87,50 @@ class Model:
 
     def other_digests(self) -> torch.Tensor:
         """Digest all that a load may write and no replay would put back."""
-        others = (("", tensor) for tensor in self._module.other_tensors())
+        others = (("", tensor) for tensor in self.module.other_tensors())
         data = Storages(others, {*self.storages.numbers, *self._borrowed()}).data
         return self.device.digests([*data, *(self.storages.data[n] for n in sorted(self.spared))])
 
     def record(self) -> None:
         """Note the live weights, which must be valid, as those to keep."""
-        self.digests = self.live_digests()
+        self.digests, self._has_unread_update = self.live_digests(), False
         self.padding.keep_optional()
 
+    def changed_parts(self) -> set[Part] | None:
+        """Compare the live weights with a load's, or return `None` if that cannot be done."""
+        self.follow_storages()
+        if not (self.baseline and self.baseline.fits(self.storages)):
+            return None
+        return self.baseline.changed(self.storages)
+
+    def record_changes(self, parts: Collection[Part]) -> None:
+        """Do as `record` without reading those parts, whose digests stay as they were."""
+        reached = {part.storage for part in parts}
+        is_reached = self.storages.chunks_of(reached)
+        self.digests = torch.where(is_reached, self.digests, self.loaded_digests)
+        self._has_unread_update = bool(parts)
+        self.padding.keep_optional(reached & self.padding.untouched)
+
+    def record_fill(self, storages: Collection[int], digests: torch.Tensor) -> None:
+        """Note that a checkpoint has just given these storages, and no others, these digests."""
+        is_filled = self.storages.chunks_of(storages)
+        self.loaded_digests = torch.where(is_filled, digests, self.loaded_digests)
+        self._loaded_buffers = self.buffer_fingerprints()
+        if self.baseline:
+            self.baseline.record(self.storages, storages)
+
+    def buffer_fingerprints(self) -> dict[str, int]:
+        return {name: fingerprint(buffer) for name, buffer in self.module.buffers().items()}
+
+    def changed_buffers(self) -> dict[str, int]:
+        return dict(self.buffer_fingerprints().items() - self._loaded_buffers.items())
+
     def record_write(self, digests: torch.Tensor, *, is_checkpoint: bool) -> None:
-        self.digests = digests
+        self.digests, self._has_unread_update = digests, False
         self._has_hidden_update = self.layers.hides_weights and not is_checkpoint
         if is_checkpoint:
             self.loaded_digests = digests
+            self._note_load()
             saved = self.saver.last
             if not (
                 saved and saved.verbatim and saved.verbatim.catalog.is_same(self.origin.catalog)
@@ -94,6 +142,16 @@ class Model:
         self.saver.wait()
         verbatim = None if whole else self._verbatim()
         return self.saver.save(self._take(verbatim, store, labels)).without(self.spared)
+
+    def save_loaded(
+        self, store: Store, labels: Labels, stale: torch.Tensor, *, whole: bool
+    ) -> Snapshot:
+        """Do the same for what a load gave, as far as the `stale` chunks can still be found."""
+        self.saver.wait()
+        verbatim, digests = None if whole else self._verbatim(), self.loaded_digests
+        take = partial(snapshots.take, self.storages, digests, verbatim, store, labels)
+        saved = self.saver.save(lambda last, _: take(last, skipped=self.spared, stale=stale))
+        return saved.without(self.spared)
 
     def prepare(self, store: Store | None, labels: Labels, *, whole: bool) -> None:
         """Start on what a sleep would save. With no `store`, only plan what the checkpoint has."""
@@ -125,15 +183,32 @@ class Model:
         threads = self.device.limits.threads
         return Marks(self.storages, self._dtypes, self.padding, self.spared, written, threads)
 
+    def mark_changes(self, changes: Changes) -> Marks:
+        others = set(range(len(self.storages.sizes))) - changes.storages
+        threads = self.device.limits.threads
+        return Marks(self.storages, self._dtypes, self.padding, others, (), threads, changes.parts)
+
+    def _note_load(self) -> None:
+        self._loaded_buffers = self.buffer_fingerprints()
+        #: It tells what a trainer has changed since, where anything needs to know.
+        self.baseline: Baseline | None = None
+        if self._needs_baseline or not self.origin.is_real:
+            regions = self.validator.known_regions()
+            regions = {name: regions[name] for name in regions.keys() - self.rearranged}
+            found = cut(self.storages, self.module.parameters(), regions)
+            self.baseline = Baseline(found, self.storages, self.device)
+
     def _borrowed(self) -> Collection[int]:
         return self._target.storages.numbers if self._target else ()
 
     def _examine(self, storages: Storages) -> None:
-        layers, parameters = self._module.layers(self._borrowed()), self._module.parameters()
+        layers, parameters = self.module.layers(self._borrowed()), self.module.parameters()
         validator = Validator(layers, self.origin.catalog)
         padding = Padding(storages, parameters, validator.known_regions(), layers.optional)
+        if not self.origin.is_real:
+            padding.distrust()
         numbers = {name: storages.numbers.get(address(p), -1) for name, p in parameters.items()}
-        spared = {numbers[name] for name in self._module.spared()} - {-1}
+        spared = {numbers[name] for name in self.module.spared()} - {-1}
         self.storages, self.layers, self.validator = storages, layers, validator
         self.padding, self.spared = padding, spared
         self._dtypes = {numbers[name]: p.dtype for name, p in parameters.items()}
@@ -156,7 +231,7 @@ class Model:
             catalog = self.origin.as_loaded()
             if known and catalog.is_same(known.catalog):
                 return known
-            trace, parameters = self.validator.check(catalog), self._module.parameters()
+            trace, parameters = self.validator.check(catalog), self.module.parameters()
             if trace:
                 return Verbatim(catalog, trace.hints, parameters, self.storages, self.device)
         except CheckpointError as error:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from fastreload.checkpoint.catalog import Catalog
 from fastreload.checkpoint.files import Location, locate
@@ -19,6 +20,12 @@ class Origin:
     #: Whether the weights are known to have come from these very bytes, and from any at all.
     is_certain: bool = False
     is_real: bool = True
+
+    @property
+    def full_name(self) -> str:
+        """The name, with a local path made absolute and free of links."""
+        path = Path(self.name[0])
+        return str(path.resolve()) if path.exists() else self.name[0]
 
     def on_disk(self, path: str | None = None, revision: str | None = None) -> Catalog:
         """Open the checkpoint as it is now, or the one at `path`, chosen by the same rules."""

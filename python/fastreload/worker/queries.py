@@ -11,9 +11,9 @@ from fastreload.worker.controller import Controller
 from fastreload.worker.engine import Role
 from fastreload.worker.model import Model
 from fastreload.worker.ranks import Agreed
-from fastreload.worker.state import Discarded, Valid
+from fastreload.worker.state import Discarded, Incomplete, Valid
 
-_NAMES: dict[type, str] = {Valid: "valid", Discarded: "discarded"}
+_NAMES: dict[type, str] = {Valid: "valid", Discarded: "discarded", Incomplete: "discarded"}
 
 
 def status(controller: Controller) -> Report:

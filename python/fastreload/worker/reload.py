@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 
 from fastreload.checkpoint.catalog import Catalog
-from fastreload.checkpoint.split import is_draft_name
+from fastreload.checkpoint.names import is_draft_name
 from fastreload.errors import WakeError
 from fastreload.worker import load, transfer
 from fastreload.worker.controller import Controller
@@ -70,7 +70,7 @@ def _from_disk(controller: Controller, paths: Paths, *, is_auto: bool) -> Outcom
         model.origin.name = paths.get(model.role) or model.origin.name
     if (moved := paths.get(Role.TARGET)) and moved != engine.checkpoint():
         engine.set_checkpoint(moved[0])
-    controller.prepare()
+    controller.saves.prepare()
     return outcome
 
 

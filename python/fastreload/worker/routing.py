@@ -5,17 +5,22 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from math import prod
 
-from fastreload.checkpoint.catalog import Entry
-from fastreload.checkpoint.split import is_draft_name
-from fastreload.device.memory import layout
+from fastreload.checkpoint.catalog import Catalog, Entry
+from fastreload.checkpoint.names import WRAPPERS, is_draft_name
+from fastreload.device.memory import Lazy, fingerprint, layout
 from fastreload.errors import WakeError, some
-from fastreload.restore.trace import Effect, View
+from fastreload.restore import shared
+from fastreload.restore.trace import Effect, Regions, View
 from fastreload.worker.controller import Controller
+from fastreload.worker.engine import Role
 from fastreload.worker.model import Model
+from fastreload.worker.ranks import Agreed
 from fastreload.worker.validator import is_castable
 
 #: Transformers has these where vLLM derives them, or has no use for a head.
 _NEVER_LOADED = ("lm_head.weight", ".inv_freq")
+#: A drafter may use the target's.
+_BORROWED = "embed_tokens.weight"
 _IN_A_LAYER = re.compile(r"\.\d+\.")
 
 #: For each model, the tensors that it uses, by their place in the list.
@@ -28,42 +33,101 @@ def is_tied(entry: Entry, tied_shape: Collection[int] | None) -> bool:
     return tied_shape is not None and entry.shape == tuple(tied_shape) and not is_inner
 
 
-def route(controller: Controller, entries: list[Entry]) -> Uses:
+def tied_in(catalog: Catalog, tied_shape: Collection[int] | None) -> dict[str, int]:
+    """Return the fingerprints of a checkpoint's tied tensors, if there are several to compare."""
+    tied, lazy = [e for e in catalog.entries if is_tied(e, tied_shape)], Lazy.of(catalog)
+    return {entry.name: len(tied) > 1 and fingerprint(lazy.tensor(entry)) for entry in tied}
+
+
+def own_prefixes(controller: Controller) -> list[str]:
+    """Return the wrappers' prefixes that some name in a checkpoint has, and so must keep."""
+    names = [name for model in controller.models for name in model.validator.entries]
+    return [prefix for prefix in WRAPPERS if any(name.startswith(prefix) for name in names)]
+
+
+def takers(controller: Controller, role: Role) -> list[Model]:
+    """Return this rank's models that may take the tensors which are given for `role`."""
+    is_shared = role is Role.TARGET and controller.engine.is_mtp
+    return [model for model in controller.models if is_shared or model.role is role]
+
+
+def route(controller: Controller, role: Role, entries: list[Entry]) -> Uses:
     """Call it on every rank."""
-    ranks, known = controller.ranks, controller.models[0].validator.entries
-    uses = ranks.together(lambda: _uses(controller, entries))
+    ranks, models = controller.ranks, takers(controller, role)
+    uses = ranks.together(lambda: _uses(models, entries))
     # Only a name that the checkpoint lacks has nothing to be compared with.
+    known: Collection[str] = models[0].validator.entries if models else {e.name for e in entries}
+    if models and role is Role.DRAFT and controller.engine.is_mtp:
+        known = models[0].validator.read_names
     unknown = {n: entry for n, entry in enumerate(entries) if entry.name not in known}
     own = ranks.together(lambda: {e.name: _taken(e, n, uses) for n, e in unknown.items()})
     taken: Counter[str] = sum(map(Counter, ranks.gather(own)), Counter())
-    ranks.together(lambda: _check_unknown(controller, unknown.values(), taken))
+    ranks.together(lambda: _check_unknown(controller, role, unknown.values(), taken))
     return uses
 
 
-def check_tied(controller: Controller, fingerprints: Mapping[str, int], used: set[str]) -> None:
-    """Raise unless the tied tensors are all equal, and some rank loads one of them."""
-    used, names = controller.ranks.union(used & fingerprints.keys()), list(fingerprints)
+class Names:
+    """The names that an update has given. Its methods are collective."""
 
-    def check() -> None:
-        if names and not (used and len(set(fingerprints.values())) == 1):
-            raise WakeError(
-                f"The model's head is tied to its embedding, so {some(names)} cannot be given "
-                "apart; give the embedding under the checkpoint's name, and a head only if equal."
-            )
+    def __init__(self, controller: Controller) -> None:
+        self._controller, self._ranks = controller, controller.ranks
+        self._given = {role: set[str]() for role in Role}
+        #: Those that each model has taken from the target's source.
+        self._used = {model: set[str]() for model in controller.models}
 
-    controller.ranks.together(check)
+    def note(self, role: Role, entries: list[Entry], uses: Uses) -> None:
+        self._given[role].update(entry.name for entry in entries)
+        taken = {model: {entries[number].name for number in used} for model, used in uses.items()}
+        if role is Role.TARGET:
+            for model, names in taken.items():
+                self._used[model] |= names
+        elif twice := self._ranks.union(n for m in taken for n in taken[m] & self._used[m]):
+            raise Agreed(f"Tensor {some(sorted(twice))} is in weights and in draft; give it once.")
+
+    def check_whole(self, written: dict[Model, Regions], tied: Mapping[str, int]) -> None:
+        """Raise if these writes would leave a layer, or the ranks, with a mixture."""
+        controller, given = self._controller, self._given
+        target = controller.models[0]
+        is_loaded = bool(self._ranks.union(self._used[target] & tied.keys()))
+        keys = [shared.key(sorted(names)) for names in given.values()]
+        is_even = len(self._ranks.union([tuple(keys)])) == 1
+
+        def check() -> None:
+            if tied and not (is_loaded and len(set(tied.values())) == 1):
+                raise WakeError(
+                    f"The model's head is tied to its embedding, so {some(list(tied))} cannot be "
+                    "given apart; give the embedding under the checkpoint's name, and a head "
+                    "only if equal."
+                )
+            if not is_even and target.validator.unwritten(written.get(target, {})):
+                raise WakeError("The ranks were given different tensors; give all the same.")
+            for model, found in written.items():
+                roles = [role for role in Role if model in takers(controller, role)]
+                model.validator.check_derivable(set().union(*map(given.__getitem__, roles)), found)
+                as_a_whole = model.processed_anew | model.layers.optional
+                for layer in model.validator.partly_written(found):
+                    if not as_a_whole.isdisjoint(layer):
+                        raise partial_layer(model, layer)
+
+        self._ranks.together(check)
 
 
-def _uses(controller: Controller, entries: list[Entry]) -> Uses:
-    target, *drafters = controller.models
-    uses = {target: _read(target, dict(enumerate(entries)))}
-    for draft in drafters if controller.engine.is_mtp else ():
+def partial_layer(model: Model, names: list[str]) -> WakeError:
+    return WakeError(
+        f"The update gives only part of the layer that holds {model.role} tensor {some(names)}, "
+        "which is processed as a whole; give all of its tensors together."
+    )
+
+
+def _uses(models: list[Model], entries: list[Entry]) -> Uses:
+    uses = {model: _read(model, dict(enumerate(entries))) for model in models[:1]}
+    for draft in models[1:]:
         # A drafter may have its own copy of the embedding.
         offered = {
             number: entry
             for number, entry in enumerate(entries)
             if entry.name in draft.validator.read_names
-            or not (number in uses[target] or entry.name in draft.validator.entries)
+            or not (number in uses[models[0]] or entry.name in draft.validator.entries)
         }
         uses[draft] = _read(draft, offered)
     return uses
@@ -88,8 +152,10 @@ def _taken(entry: Entry, number: int, uses: Uses) -> int:
     return prod(entry.shape) if is_computed else sum(prod(view.shape) for view, _ in copies)
 
 
-def _check_unknown(controller: Controller, entries: Collection[Entry], taken: Counter[str]) -> None:
-    engine = controller.engine
+def _check_unknown(
+    controller: Controller, role: Role, entries: Collection[Entry], taken: Counter[str]
+) -> None:
+    engine, is_draft = controller.engine, role is Role.DRAFT
     # Other engines may then hold the experts that this one does not.
     entries = [e for e in entries if engine.layout["data"] == 1 or "experts" not in e.name]
     unused = [
@@ -97,11 +163,13 @@ def _check_unknown(controller: Controller, entries: Collection[Entry], taken: Co
         for entry in entries
         if not (taken[entry.name] or entry.name.endswith(_NEVER_LOADED))
         and not is_tied(entry, engine.tied_shape)
-        and (engine.is_mtp or not is_draft_name(entry.name, None))
+        and (engine.is_mtp or is_draft or not is_draft_name(entry.name, None))
+        and not (is_draft and entry.name.endswith(_BORROWED))
     ]
     if unused:
         raise WakeError(
-            f"The model has no tensor {some(unused)}; use the names that its checkpoint has."
+            f"The {'drafter' if is_draft else 'model'} has no tensor {some(unused)}; use the names "
+            "that its checkpoint has, or give update the module itself."
         )
     for entry in entries:
         if 0 < taken[entry.name] < prod(layout(entry)[1]):

@@ -4,7 +4,7 @@ import logging
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
-from threading import Event, Thread
+from threading import Event, Thread, main_thread
 
 from fastreload.errors import sentence
 from fastreload.restore.snapshot import Snapshot, Stopped
@@ -16,6 +16,13 @@ logger = logging.getLogger("vllm.fastreload")
 Take = Callable[[Snapshot | None, Event | None], Snapshot]
 
 
+class _Stop(Event):
+    """It also counts as set once the process exits, which waits for the work to tidy up."""
+
+    def is_set(self) -> bool:
+        return super().is_set() or not main_thread().is_alive()
+
+
 class Saver:
     """Work that runs ahead reads the live weights, so `stop` it before they change or sleep."""
 
@@ -24,7 +31,7 @@ class Saver:
         #: Those that no later save has yet replaced on every rank.
         self._images: list[Image] = []
         self._ahead: Future[Snapshot | None] | None = None
-        self._stop = Event()
+        self._stop = _Stop()
         #: Whether a snapshot of the checkpoint's weights has been made, or has been tried in vain.
         self.is_prepared = False
         weakref.finalize(self, self._stop.set)
@@ -61,7 +68,7 @@ class Saver:
             finally:
                 ahead.set_result(snapshot)
 
-        Thread(target=work, name="fastreload-prepare", daemon=True).start()
+        Thread(target=work, name="fastreload-prepare", daemon=False).start()
 
     def wait(self) -> None:
         if self._ahead and (snapshot := self._ahead.result()):

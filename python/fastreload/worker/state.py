@@ -5,14 +5,18 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from fastreload.errors import WakeError, some
+from fastreload.restore import shared
 from fastreload.restore.marks import Marks
+from fastreload.restore.parts import Changes
 from fastreload.restore.snapshot import Snapshot
-from fastreload.restore.trace import Regions
+from fastreload.restore.trace import Regions, View
 from fastreload.worker.engine import TAGS, WEIGHTS
 from fastreload.worker.model import Model
 
 UNMAPPED = 'The weights are asleep; call wake_up(tags=["weights"]) first.'
 BUSY = "An update is being written; finish it first."
+#: No write has this region, so to repair it is to write all of a parameter.
+ALL = {View((), (), -1): 0}
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,16 @@ class Discarded:
     written: frozenset[int] = frozenset()
     #: Why the last attempt to bring them back failed.
     error: str | None = None
+    #: What a trainer had changed, if the snapshot leaves that out.
+    changes: Changes | None = None
+
+
+@dataclass(frozen=True)
+class Incomplete:
+    """They are back, but for what a trainer had changed. Marks stand in its place."""
+
+    changes: Changes
+    marks: Marks
 
 
 @dataclass(frozen=True)
@@ -44,19 +58,20 @@ class Damaged:
 
 @dataclass(frozen=True)
 class Writing:
-    before: Valid | Discarded | Damaged
+    before: Valid | Discarded | Incomplete | Damaged
     #: The regions written so far, or `None` if they may be any.
     written: Regions | None
 
 
-Weights = Valid | Discarded | Damaged | Writing
+Weights = Valid | Discarded | Incomplete | Damaged | Writing
 
 #: What each kind of weights may become.
 TRANSITIONS: dict[type, tuple[type, ...]] = {
     Valid: (Discarded, Writing),
-    Discarded: (Valid, Discarded, Damaged, Writing),
+    Discarded: (Valid, Discarded, Incomplete, Damaged, Writing),
+    Incomplete: (Valid, Discarded, Writing),
     Damaged: (Valid, Damaged, Writing),
-    Writing: (Valid, Discarded, Damaged, Writing),
+    Writing: (Valid, Discarded, Incomplete, Damaged, Writing),
 }
 
 
@@ -82,6 +97,7 @@ class State:
         self._weights: dict[Model, Weights] = dict.fromkeys(models, Valid())
         self._memory = Memory()
         self._operation: Operation | None = None
+        self._last_caller: list[str] | None = None
 
     def __getitem__(self, model: Model) -> Weights:
         return self._weights[model]
@@ -109,15 +125,20 @@ class State:
         self.check_idle()
         self._operation = operation
 
-    def close(self) -> None:
-        self._operation = None
+    def close(self, caller: list[str] | None = None) -> None:
+        self._operation, self._last_caller = None, caller
 
-    def fall_asleep(self, level: int, snapshots: dict[Model, Snapshot]) -> None:
+    @property
+    def is_updating(self) -> bool:
+        """Whether a write is open, or the last update's caller has yet to resume the engine."""
+        return bool(self._operation or (self._last_caller and shared.exists(*self._last_caller)))
+
+    def fall_asleep(self, level: int, saved: dict[Model, Discarded]) -> None:
         """Call it before vLLM's sleep, which may have freed the memory even if it fails."""
         self.check_idle()
         if level == 2:
             for model, weights in self._weights.items():
-                self.become(model, _discarded(weights, snapshots.get(model)))
+                self.become(model, _discarded(weights, saved.get(model)))
         self._memory = Memory(TAGS, level, is_partial=True)
 
     def set_tags(self, tags: frozenset[str], *, is_partial: bool = False) -> None:
@@ -140,7 +161,7 @@ class State:
     def seen(self, model: Model) -> Weights:
         """Return what `settle` would make of the model's weights, and change nothing."""
         weights = self._weights[model]
-        if not (isinstance(weights, Discarded | Damaged) and weights.marks and self.is_mapped):
+        if isinstance(weights, Valid | Writing) or not (weights.marks and self.is_mapped):
             return weights
         unwritten, touched = weights.marks.check()
         if not unwritten:
@@ -165,12 +186,19 @@ class State:
         if isinstance(weights, Writing):
             return BUSY
         unwritten, touched = weights.marks.check() if weights.marks else ((), ())
-        if weights.error and not touched:
-            return weights.error + model.caution
         names = model.storages.names_in(sorted(unwritten))
         what = f"{model.role} tensor {some(names)}" if names else f"the {model.role}'s weights"
+        if isinstance(weights, Incomplete):
+            return (
+                f"Nothing has written {what} since the level-2 sleep. A trainer had changed it, "
+                'and restore="unchanged" saves no change; write it again, and then wake again.'
+            )
+        if weights.error and not touched:
+            return weights.error + model.caution
         since = "a load failed" if isinstance(weights, Damaged) else "the level-2 sleep"
         lost = f"The sleep discarded an update to the {model.role}. " * self.is_lost(model)
+        if isinstance(weights, Discarded) and weights.error:
+            lost += f"{weights.error} "
         return (
             f"{lost}Nothing has written {what} since {since}; write them, or call "
             f'fastreload_reload(models="{model.role}"), and then wake again.{model.caution}'
@@ -190,11 +218,26 @@ class State:
             raise WakeError(BUSY)
 
 
-def _discarded(weights: Weights, snapshot: Snapshot | None) -> Weights:
+def _discarded(weights: Weights, saved: Discarded | None) -> Weights:
     """What a level-2 sleep makes of `weights`."""
     if isinstance(weights, Damaged):
         return Damaged(weights.error)
     if isinstance(weights, Discarded) and weights.written:
         # Putting back what the sleep before saved would silently undo these writes.
         return Damaged("A sleep discarded weights that were half written; write them all.")
-    return Discarded(weights.snapshot if isinstance(weights, Discarded) else snapshot)
+    if isinstance(weights, Discarded):
+        return Discarded(weights.snapshot, changes=weights.changes)
+    return saved or Discarded(None)
+
+
+def to_repair(model: Model, weights: Weights) -> Regions | None:
+    """Return the regions whose old values are gone, or `None` if all are."""
+    weights = weights.before if isinstance(weights, Writing) else weights
+    if isinstance(weights, Damaged):
+        return weights.to_repair
+    if isinstance(weights, Incomplete):
+        found = dict.fromkeys(model.storages.names_in(weights.changes.storages), ALL)
+        for name, view in filter(None, (part.region for part in weights.changes.parts)):
+            found.setdefault(name, {})[view] = 0
+        return found
+    return {} if isinstance(weights, Valid) else None

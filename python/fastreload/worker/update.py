@@ -3,26 +3,27 @@
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
 import torch
 
 from fastreload.checkpoint.catalog import Catalog, Entry
-from fastreload.device import fingerprint, memory
+from fastreload.checkpoint.files import locate
 from fastreload.errors import WakeError, sentence, some
 from fastreload.options import Restore
 from fastreload.reports import Report
 from fastreload.restore import rows, shared
 from fastreload.restore.stream import Feed, stream
-from fastreload.restore.trace import Effect, Pair, Regions, View, regions
+from fastreload.restore.trace import Effect, Pair, Regions, merged, regions
 from fastreload.worker import routing
 from fastreload.worker.controller import Controller
 from fastreload.worker.engine import TAGS, Loading, Role
 from fastreload.worker.model import Model
 from fastreload.worker.ranks import Agreed
 from fastreload.worker.recorder import Outcome, Route
-from fastreload.worker.state import Damaged, Valid, Weights, Writing
+from fastreload.worker.state import ALL, Weights, to_repair
 from fastreload.worker.write import Write
 
 logger = logging.getLogger("vllm.fastreload")
@@ -33,13 +34,11 @@ Used = dict[int, Effect]
 
 #: A caller on another host cannot be seen, so it is taken to have gone after so long.
 _PATIENCE_SECONDS = 600
-#: No write has this region, so to repair it is to write all of a parameter.
-_ALL = {View((), (), -1): 0}
 
 
 class Step(Enum):
     BEGIN, CHECK, FINISH, ABORT = "begin", "check", "finish", "abort"
-    ATTACH, CAN_SPLIT = "attach", "can_split"
+    NEXT, ATTACH, CAN_SPLIT = "next", "attach", "can_split"
     LOAD, LOAD_ROWS, LOAD_PATH = "load", "load_rows", "load_path"
 
 
@@ -67,17 +66,33 @@ def _begin(controller: Controller, caller: list[str]) -> Report:
     busy, tied = "Another update is running; make one at a time.", controller.engine.tied_shape
     try:
         controller.begin("update")
-        controller.ranks.together(lambda: _refuse(busy if controller.state.operation else None))
+        controller.ranks.together(lambda: _refuse(busy if controller.state.is_updating else None))
     except Agreed as error:
         return controller.recorder.report(str(error))
     controller.state.open(Update(controller, caller))
-    facts = Report(process=shared.process(), staging_bytes=controller.options.staging_bytes)
-    return controller.recorder.report(None, facts | Report(tied_shape=list(tied) if tied else None))
+    facts = Report(
+        process=shared.process(),
+        staging_bytes=controller.options.staging_bytes,
+        tied_shape=list(tied) if tied else None,
+        valid=not (controller.state.memory.tags or controller.state.refusal()),
+        prefixes=routing.own_prefixes(controller),
+    )
+    return controller.recorder.report(None, facts)
 
 
 def _refuse(problem: str | None) -> None:
     if problem is not None:
         raise WakeError(problem)
+
+
+@dataclass
+class _Source:
+    """The tensors for the target, which may include an MTP drafter's, or for the drafter."""
+
+    role: Role
+    #: All of them, unless they come from a generator.
+    known: list[Entry] | None
+    catalog: Catalog | None = None
 
 
 class Update:
@@ -87,11 +102,11 @@ class Update:
         self.caller, self._was_seen = caller, shared.exists(*caller)
         self.last_heard, self._start = time.monotonic(), time.perf_counter()
         self._outcome = Outcome(Route.STREAM)
-        self._catalog: Catalog | None = None
+        #: Those that have not been loaded to their end. Tensors that arrive are the first one's.
+        self._sources: list[_Source] = []
         self._shared: Any = None
-        #: The names given so far, those that the target loads, and the tensors kept for the end.
-        self._given: set[str] = set()
-        self._used: set[str] = set()
+        self._names = routing.Names(controller)
+        #: The tensors that are kept for the end of their source.
         self._joint: list[tuple[Entry, torch.Tensor]] = []
 
     def is_abandoned(self) -> bool:
@@ -103,22 +118,29 @@ class Update:
         self._write.abort(error)
         self._end(error)
 
-    def check(self, entries: list[Listed] | None, path: str | None, tied: dict[str, int]) -> None:
+    def check(self, sources: list[dict[str, Any]], tied: dict[str, int]) -> None:
         """Check all that can be known beforehand, and restore what the update will not rewrite."""
         controller, ranks, state = self._controller, self._ranks, self._state
-        ranks.together(lambda: None, call=(entries is None, path is None))
-        known, asleep = None if entries is None else _entries(entries), state.memory
-        if path is not None:
-            known, tied = ranks.together(lambda: self._open_path(path))
+        kinds = [(each["role"], each["entries"] is None, each["path"] is None) for each in sources]
+        self._sources = ranks.together(lambda: [self._open(**each) for each in sources], call=kinds)
+        first, asleep = self._sources[0], state.memory
+        if first.role is Role.TARGET and (catalog := first.catalog):
+            tied = ranks.together(lambda: routing.tied_in(catalog, controller.engine.tied_shape))
         try:
             # A trace may read the model's tensors.
             controller.map_weights()
-            self._restore_the_rest(known, tied)
+            self._restore_the_rest(tied)
         except Agreed as error:
             self.abort(str(error))
             if asleep.tags == TAGS:
                 controller.try_to_sleep(asleep.level or 2)
             raise
+
+    def next(self) -> None:
+        """End the first source."""
+        if not self._sources[0].catalog:
+            self._load(self._joint, is_last=True)
+        self._joint, self._sources = [], self._sources[1:]
 
     def attach(self, address: list[str], handles: dict[str, Any] | None = None) -> Report:
         """`handles` offers each reader a buffer on a GPU. Any earlier buffer is let go."""
@@ -147,7 +169,7 @@ class Update:
     def can_split(self, entry: Listed) -> Report:
         [known] = _entries([entry])
         is_joint = self._ranks.together(lambda: self._is_joint(known))
-        uses = routing.route(self._controller, [] if is_joint else [known]).items()
+        uses = self._route([] if is_joint else [known]).items()
         can = all(rows.can_split(u[0], known.shape, m.layers.in_place) for m, u in uses if u)
         return self._controller.recorder.report(None, Report(can_split=can and not is_joint))
 
@@ -162,7 +184,7 @@ class Update:
         self._outcome.bytes_read += some_rows.nbytes
 
     def load_path(self) -> None:
-        catalog = self._catalog
+        catalog = self._sources[0].catalog
         assert catalog
 
         def write(model: Model, loading: Loading, used: Used) -> None:
@@ -175,10 +197,9 @@ class Update:
 
     def finish(self, tied: dict[str, int]) -> Report:
         write = self._write
-        if not self._catalog:
-            self._load(self._joint, is_last=True)
+        self.next()
         written = {model: write.writing(model).written or {} for model in write.loadings}
-        self._check_whole(written, self._given, self._used, tied)
+        self._names.check_whole(written, tied)
         self._check_repaired(written)
         write.step(self._process)
         digests = write.digests()
@@ -188,52 +209,42 @@ class Update:
         self._ranks.together(self._state.mark)
         return self._end(None)
 
-    def _open_path(self, path: str) -> tuple[list[Entry], dict[str, int]]:
-        catalog = self._catalog = self._controller.models[0].origin.on_disk(path)
-        tied = [e for e in catalog.entries if routing.is_tied(e, self._write.engine.tied_shape)]
-        lazy = memory.Lazy.of(catalog)
-        return catalog.entries, {
-            e.name: len(tied) > 1 and fingerprint(lazy.tensor(e)) for e in tied
-        }
+    def _open(self, role: str, entries: list[Listed] | None, path: str | None) -> _Source:
+        source = _Source(Role(role), None if entries is None else _entries(entries))
+        if source.role not in self._controller.roles:
+            raise WakeError("draft was given, but the engine has no drafter with weights.")
+        if path is not None:
+            models = routing.takers(self._controller, source.role)
+            source.catalog = models[0].origin.on_disk(path) if models else Catalog([locate(path)])
+            source.known = source.catalog.entries
+        return source
 
-    def _restore_the_rest(self, known: list[Entry] | None, tied: dict[str, int]) -> None:
+    def _restore_the_rest(self, tied: dict[str, int]) -> None:
         controller, ranks, models = self._controller, self._ranks, self._controller.models
         ranks.each(Model.follow_storages, models)
         written: dict[Model, Regions] = {}
-        wanted = {Role.DRAFT}
-        if known is not None:
-            uses = routing.route(controller, known)
-            written = {model: regions(used.values()) for model, used in uses.items() if used}
-            used = {known[number].name for number in uses[models[0]]}
-            self._check_whole(written, {entry.name for entry in known}, used, tied)
-            wanted = ranks.union(
-                m.role for m in models if m.validator.unwritten(written.get(m, {}))
-            )
-        elif controller.options.restore is not Restore.DRAFT and models[0].origin.is_real:
-            wanted.add(Role.TARGET)
+        names, unknown = routing.Names(controller), set()
+        for source in self._sources:
+            if source.known is None:
+                unknown.update(routing.takers(controller, source.role))
+                continue
+            uses = routing.route(controller, source.role, source.known)
+            names.note(source.role, source.known, uses)
+            for model, used in uses.items():
+                if used:
+                    written[model] = merged(written.get(model, {}), regions(used.values())) or {}
+        # What a generator gives is checked at its end.
+        written = {model: found for model, found in written.items() if model not in unknown}
+        names.check_whole(written, tied)
+        wanted = ranks.union(m.role for m in models if m.validator.unwritten(written.get(m, {})))
+        target = models[0]
+        is_worthless = not (target.origin.is_real or target.is_updated)
+        is_rewritten = is_worthless or controller.options.restore is Restore.DRAFT
+        if all(ranks.gather(target in unknown and is_rewritten)):
+            wanted.discard(Role.TARGET)
         lost = ranks.union(model.role for model in models if self._state.is_lost(model))
         controller.try_to_restore(wanted - lost, mark=False)
         self._check_repaired(written)
-
-    def _check_whole(
-        self, written: dict[Model, Regions], names: set[str], used: set[str], tied: dict[str, int]
-    ) -> None:
-        """Raise if these writes would leave a layer, or the ranks, with a mixture."""
-        routing.check_tied(self._controller, tied, used)
-        is_even = len(self._ranks.union([shared.key(sorted(names))])) == 1
-
-        def check() -> None:
-            target = self._controller.models[0]
-            if not is_even and target.validator.unwritten(written.get(target, {})):
-                raise WakeError("The ranks were given different tensors; give all the same.")
-            for model, found in written.items():
-                model.validator.check_derivable(names, found)
-                as_a_whole = model.processed_anew | model.layers.optional
-                for layer in model.validator.partly_written(found):
-                    if not as_a_whole.isdisjoint(layer):
-                        raise _partial(model, layer)
-
-        self._ranks.together(check)
 
     def _check_repaired(self, written: dict[Model, Regions]) -> None:
         """Raise if these writes leave out something whose old values the engine lacks."""
@@ -250,8 +261,11 @@ class Update:
         self._ranks.together(check)
 
     def _is_joint(self, entry: Entry) -> bool:
-        models = self._controller.models[: 2 if self._write.engine.is_mtp else 1]
+        models = routing.takers(self._controller, self._sources[0].role)
         return any(model.validator.is_joint(entry.name) for model in models)
+
+    def _route(self, entries: list[Entry]) -> routing.Uses:
+        return routing.route(self._controller, self._sources[0].role, entries)
 
     def _load(self, given: list[tuple[Entry, torch.Tensor]], *, is_last: bool = False) -> None:
         def pairs(model: Model, used: Used) -> Iterator[Pair]:
@@ -271,9 +285,8 @@ class Update:
         *,
         is_last: bool = False,
     ) -> None:
-        uses, transaction = routing.route(self._controller, entries), self._write
-        self._given.update(entry.name for entry in entries)
-        self._used.update(entries[number].name for number in uses[self._controller.models[0]])
+        uses, transaction = self._route(entries), self._write
+        self._names.note(self._sources[0].role, entries, uses)
 
         def write_all() -> None:
             for model, used in uses.items():
@@ -283,7 +296,7 @@ class Update:
                     continue
                 found = regions([*used.values(), derived])
                 loading = transaction.open(model, found)
-                if is_new and _to_repair(self._state[model]) is None:
+                if is_new and to_repair(model, self._state[model]) is None:
                     model.padding.reset(skip=model.spared)
                 loading.open(found)
                 write(model, loading, used)
@@ -301,8 +314,8 @@ class Update:
                 if not torch.equal(digests, _digests(model, names)):
                     # Processing has rearranged the old part a second time.
                     model.rearranged.update(names)
-                    self._write.open(model, dict.fromkeys(names, _ALL))
-                    raise _partial(model, names)
+                    self._write.open(model, dict.fromkeys(names, ALL))
+                    raise routing.partial_layer(model, names)
         self._write.engine.refresh()
 
     def _in_shared(self, entry: Entry, on_gpu: bool) -> torch.Tensor:
@@ -313,7 +326,7 @@ class Update:
     def _end(self, error: str | None) -> Report:
         recorder = self._controller.recorder
         if self._state.operation is self:
-            self._state.close()
+            self._state.close(self.caller)
             return recorder.note(
                 "update", Outcome() if error else self._outcome, self._start, error
             )
@@ -322,6 +335,7 @@ class Update:
 
 _STEPS: dict[Step, Callable[..., Report | None]] = {
     Step.CHECK: Update.check,
+    Step.NEXT: Update.next,
     Step.ATTACH: Update.attach,
     Step.CAN_SPLIT: Update.can_split,
     Step.LOAD: Update.load,
@@ -331,16 +345,8 @@ _STEPS: dict[Step, Callable[..., Report | None]] = {
 }
 
 
-def _to_repair(weights: Weights) -> Regions | None:
-    """Return the regions whose old values are gone, or `None` if all are."""
-    weights = weights.before if isinstance(weights, Writing) else weights
-    if isinstance(weights, Damaged):
-        return weights.to_repair
-    return {} if isinstance(weights, Valid) else None
-
-
 def _lacking(model: Model, weights: Weights, written: Regions) -> list[str]:
-    gone = _to_repair(weights)
+    gone = to_repair(model, weights)
     return [
         name
         for name in model.validator.unwritten(written)
@@ -350,13 +356,6 @@ def _lacking(model: Model, weights: Weights, written: Regions) -> list[str]:
 
 def _digests(model: Model, names: list[str]) -> torch.Tensor:
     return model.device.digests([model.storages.data[n] for n in sorted(model.holding(names))])
-
-
-def _partial(model: Model, names: list[str]) -> WakeError:
-    return WakeError(
-        f"The update gives only part of the layer that holds {model.role} tensor {some(names)}, "
-        "which is processed as a whole; give all of its tensors together."
-    )
 
 
 def _entries(listed: list[Listed]) -> list[Entry]:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -13,7 +14,7 @@ from fastreload.restore.trace import Regions, merged
 from fastreload.worker.engine import Engine, Loading
 from fastreload.worker.model import Model
 from fastreload.worker.ranks import Ranks
-from fastreload.worker.state import Damaged, Discarded, State, Valid, Weights, Writing
+from fastreload.worker.state import Damaged, Discarded, State, Valid, Weights, Writing, to_repair
 
 logger = logging.getLogger("vllm.fastreload")
 
@@ -88,6 +89,12 @@ class Write:
             raise AssertionError(f"The {model.role} is not open for writing.")
         return weights
 
+    def derive(self, model: Model) -> None:
+        """Bring what vLLM derives from an open model's parameters up to date with their bytes."""
+        loading = self.loadings[model] = model.layers.loading(in_place=True)
+        loading.open(())
+        loading.finish()
+
     def digests(self) -> dict[Model, torch.Tensor]:
         return self.step(lambda: {model: model.live_digests() for model in self.loadings})
 
@@ -122,12 +129,12 @@ class Write:
                 and not model.layers.hides_weights
                 and torch.equal(self._other_digests[model], model.other_digests())
             )
-            return Discarded(before.snapshot if is_enough else None, error=error)
-        earlier: Regions | None = {} if isinstance(before, Valid) else None
-        to_repair = merged(before.to_repair if isinstance(before, Damaged) else earlier, written)
-        if to_repair is None:
+            return replace(
+                before, snapshot=before.snapshot if is_enough else None, marks=None, error=error
+            )
+        if (gone := merged(to_repair(model, before), written)) is None:
             return Damaged(error)
-        return Damaged(f"An update stopped half way, so repeat it. {error}", to_repair)
+        return Damaged(f"An update stopped half way, so repeat it. {error}", gone)
 
     def _give_back_room(self) -> None:
         room, self._room = self._room, None

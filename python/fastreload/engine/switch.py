@@ -1,0 +1,69 @@
+"""Which engines have opted in, and how their options travel from the caller to the workers.
+
+The environment is read once, where the engine's configuration is made. The options then travel in
+that configuration, which reaches the workers under every executor.
+"""
+
+import logging
+import os
+from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import Any
+
+from fastreload import options
+from fastreload.options import KEYS, LOAD_FORMAT, SWITCH, Options
+from fastreload.worker.extension import WorkerExtension
+
+logger = logging.getLogger("vllm.fastreload")
+
+#: Beside another load format, ours lie under this key of its options until a worker takes them.
+_CARRIED = "fastreload"
+
+
+def create_engine_config(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    is_switched_on = options.is_switched_on(os.environ)
+    config = stock(*args, **kwargs)
+    load = config.load_config
+    given = load.model_loader_extra_config
+    named = [name for name in os.environ if name.startswith(f"{SWITCH}_") and "_CPU" not in name]
+    if load.load_format == LOAD_FORMAT:
+        if isinstance(given, dict):
+            load.model_loader_extra_config = options.from_environment(os.environ) | given
+    elif is_switched_on and config.model_config.enable_sleep_mode:
+        ours = options.from_environment(os.environ) | {k: given[k] for k in KEYS if k in given}
+        Options.parse(ours)
+        theirs = {key: value for key, value in given.items() if key not in KEYS}
+        load.model_loader_extra_config = theirs | {_CARRIED: ours}
+    else:
+        if is_switched_on or named:
+            text = "%s has no effect on this engine, which needs sleep mode and %s=1."
+            logger.warning(text, SWITCH if is_switched_on else named[0], SWITCH)
+        return config
+    for name in set(named).difference(map(options.variable, KEYS)):
+        logger.warning("%s is none of fastreload's options, which are %s.", name, ", ".join(KEYS))
+    return config
+
+
+def has_opted_in(vllm_config: Any) -> bool:
+    load, extension = vllm_config.load_config, vllm_config.parallel_config.worker_extension_cls
+    return (
+        load.load_format == LOAD_FORMAT
+        or _is_carrying(load)
+        or (bool(extension) and issubclass(resolve_name(extension), WorkerExtension))
+    )
+
+
+def take_options(worker: Any) -> Options | None:
+    """Return `None` unless the worker has opted in. Its loader would refuse keys of ours."""
+    load = worker.load_config
+    if load.load_format == LOAD_FORMAT:
+        return Options.parse(load.model_loader_extra_config)
+    if _is_carrying(load):
+        theirs = load.model_loader_extra_config = dict(load.model_loader_extra_config)
+        return Options.parse(theirs.pop(_CARRIED))
+    return Options(restore=None) if isinstance(worker, WorkerExtension) else None
+
+
+def _is_carrying(load_config: Any) -> bool:
+    given = load_config.model_loader_extra_config
+    return isinstance(given, dict) and _CARRIED in given
