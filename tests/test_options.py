@@ -54,6 +54,7 @@ def configure(monkeypatch):
                 load_format=load_format, model_loader_extra_config=given or {}
             ),
             model_config=SimpleNamespace(enable_sleep_mode=can_sleep),
+            speculative_config=None,
             parallel_config=SimpleNamespace(worker_extension_cls=""),
         )
         has_opted_in = switch.has_opted_in(switch.create_engine_config(lambda: config))

@@ -24,10 +24,10 @@ def steps(engine):
     assert engine.changed(found[0]) <= engine.named(SENT)
 
 
-@pytest.mark.parametrize("level", [2, 1], ids=["as usual", "as with MTP or LoRA"])
-def test_verl(start, level):
+@pytest.mark.parametrize(("kind", "level"), [("eagle3", 2), ("mtp", 1)])
+def test_verl(start, kind, level):
     arguments = {"load_format": "dummy", "distributed_executor_backend": "mp"}
-    engine = start(Setup("mtp", "switch", arguments, UNCHANGED, apart=level == 1, decodes=False))
+    engine = start(Setup(kind, "switch", arguments, UNCHANGED, apart=level == 1, decodes=False))
     for file in steps(engine):
         engine.reset_prefix_cache()
         engine.sleep(level)

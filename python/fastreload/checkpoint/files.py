@@ -86,6 +86,21 @@ def locate(
     return Location(path.absolute())
 
 
+def on_disk(model: str, revision: str | None, download_dir: str | None) -> Location:
+    """Do as `locate`, but take a Hub id only as far as it has been downloaded."""
+    if is_local(model):
+        return locate(model)
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = snapshot_download(
+            model, revision=revision, cache_dir=download_dir, local_files_only=True
+        )
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"{model!r} has not been downloaded.") from error
+    return Location(Path(folder))
+
+
 def is_local(model: str | os.PathLike[str]) -> bool:
     """Whether it exists here, or could not be a Hub id anyway."""
     is_id = isinstance(model, str) and _HUB_ID.fullmatch(model)

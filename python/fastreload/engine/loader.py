@@ -11,7 +11,6 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from huggingface_hub import snapshot_download
 from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
@@ -20,7 +19,7 @@ from vllm.transformers_utils.repo_utils import file_or_path_exists
 from fastreload import device as devices
 from fastreload import machine
 from fastreload.checkpoint.catalog import Catalog
-from fastreload.checkpoint.files import INDEX, MISTRAL_CONFIG, MISTRAL_INDEX, Location
+from fastreload.checkpoint.files import INDEX, MISTRAL_CONFIG, MISTRAL_INDEX, Location, on_disk
 from fastreload.checkpoint.names import is_draft_name
 from fastreload.errors import CheckpointError, sentence
 from fastreload.options import LOAD_FORMAT, Options
@@ -92,24 +91,16 @@ def origin(model: torch.nn.Module, config: Any, load_config: Any, since_ns: int)
     search = partial(_locations, model, config, load_config)
     found = Origin((config.model, config.revision), search, load_config.download_dir, catalog)
     found.is_certain, found.is_real = bool(catalog), load_config.load_format != "dummy"
-    if not (found.is_real or Path(config.model).is_dir()):
-        # A dummy start is there to avoid a download.
-        search = partial(_cached, config, load_config)
     if not catalog:
         # vLLM has loaded the model its own way. A reload reports what is wrong.
         with suppress(CheckpointError):
-            found.catalog = Catalog(search())
+            if found.is_real or Path(config.model).is_dir():
+                found.catalog = Catalog(search())
+            else:
+                # A dummy start is there to avoid a download.
+                found.catalog = Catalog([on_disk(*found.name, found.download_dir)])
             found.is_certain = found.is_real and found.catalog.last_changed_ns() < since_ns
     return found
-
-
-def _cached(config: Any, load_config: Any) -> list[Location]:
-    """Return the files of a Hub id as far as they have been downloaded."""
-    where = {"revision": config.revision, "cache_dir": load_config.download_dir}
-    try:
-        return [Location(Path(snapshot_download(config.model, local_files_only=True, **where)))]
-    except (OSError, ValueError) as error:
-        raise CheckpointError(f"{config.model!r} has not been downloaded.") from error
 
 
 def _likely_reads(catalog: Catalog, model: Any, model_config: Any, config: Any) -> list[int]:

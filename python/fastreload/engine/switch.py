@@ -4,13 +4,18 @@ The environment is read once, where the engine's configuration is made. The opti
 that configuration, which reaches the workers under every executor.
 """
 
+import copy
 import logging
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pkgutil import resolve_name
 from typing import Any
 
 from fastreload import options
+from fastreload.checkpoint.catalog import Catalog
+from fastreload.checkpoint.files import on_disk
+from fastreload.errors import CheckpointError
 from fastreload.options import KEYS, LOAD_FORMAT, SWITCH, Options
 from fastreload.worker.extension import WorkerExtension
 
@@ -34,6 +39,8 @@ def create_engine_config(stock: Callable[..., Any], *args: Any, **kwargs: Any) -
         Options.parse(ours)
         theirs = {key: value for key, value in given.items() if key not in KEYS}
         load.model_loader_extra_config = theirs | {_CARRIED: ours}
+        if load.load_format == "dummy" and config.speculative_config:
+            _load_drafter_for_real(config.speculative_config, config.model_config, load)
     else:
         if is_switched_on or named:
             text = "%s has no effect on this engine, which needs sleep mode and %s=1."
@@ -62,6 +69,20 @@ def take_options(worker: Any) -> Options | None:
         theirs = load.model_loader_extra_config = dict(load.model_loader_extra_config)
         return Options.parse(theirs.pop(_CARRIED))
     return Options(restore=None) if isinstance(worker, WorkerExtension) else None
+
+
+def _load_drafter_for_real(speculative: Any, target: Any, load_config: Any) -> None:
+    """Only a real load tells vLLM that a separate drafter has a head or an embedding of its own.
+
+    After a dummy one it gives the drafter the target's, and no later load can undo that.
+    """
+    draft = speculative.draft_model_config
+    if speculative.draft_load_config or not draft or draft.model == target.model:
+        return
+    with suppress(CheckpointError):
+        Catalog([on_disk(draft.model, draft.revision, load_config.download_dir)])
+        real = speculative.draft_load_config = copy.copy(load_config)
+        real.load_format, real.model_loader_extra_config = "auto", {}
 
 
 def _is_carrying(load_config: Any) -> bool:

@@ -4,7 +4,7 @@ import logging
 
 import torch
 
-from fastreload.errors import some
+from fastreload.errors import CheckpointError, some
 from fastreload.restore.parts import Part
 from fastreload.worker import load
 from fastreload.worker.engine import Engine, Role
@@ -79,7 +79,10 @@ class Dummies:
 
 
 def _job(model: Model) -> load.Job:
-    return load.Job(model, model.origin.as_loaded(), must_match=False)
+    job = load.Job(model, model.origin.as_loaded(), must_match=False)
+    if model.role is Role.DRAFT and not job.trace:
+        raise CheckpointError(f"{job.catalog} may not fit the drafter that a dummy start built.")
+    return job
 
 
 def _fill_around(job: load.Job | None, written: set[Part], write: Write) -> None:
