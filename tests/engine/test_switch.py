@@ -92,3 +92,14 @@ def test_vllms_sparse_transfer_works_and_outlasts_a_sleep(engine, tmp_path):
     engine.sleep(2)
     engine.wake_up()
     assert engine.changed() == {f"target:{name}"} and not engine.changed(patched)
+
+
+def test_a_dummy_start_ends_with_a_real_ones_kv_scales(start):
+    arguments = {"load_format": "dummy", "kv_cache_dtype": "fp8", "block_size": 16}
+    engine = start(Setup("mtp-fp8", "switch", arguments, decodes=False))
+    engine.rpc("load_as_trainer", str(engine.shard), "model.norm")
+    engine.sleep(2)
+    engine.wake_up()
+    filled = engine.tensors()
+    engine.reload(route="stream")
+    assert not engine.changed(filled) and engine.decode()[0] == [13, 14, 15, 16, 17]

@@ -127,3 +127,9 @@ def test_the_wrong_kind_of_engine_is_told_what_to_call(start, function, llm, cur
     arguments = [start() if llm == "fake" else llm, *[tensors(1)] * ("update" in function)]
     with pytest.raises(WakeError, match=cure):
         asyncio.run(getattr(fastreload, function)(*arguments))
+
+
+def test_a_head_that_the_drafter_borrows_is_named_in_a_warning(start, caplog):
+    engine = start(drafter="apart")
+    fastreload.update(engine, draft=tensors(1, DRAFT) | {"lm_head.weight": torch.ones(2)})
+    assert engine.serves(1, DRAFT) and "no 'lm_head.weight' of its own" in caplog.text

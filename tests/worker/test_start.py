@@ -128,3 +128,27 @@ def test_a_buffer_that_no_image_holds_fails_the_start(start):
 def test_latest_with_nothing_saved_fails_the_start(start):
     with pytest.raises(Error, match="no whole set"):
         start(start_from="latest")
+
+
+def test_another_targets_save_of_the_same_drafter_is_passed_over(start, tmp_path):
+    train(start(drafter="apart"), 1)
+    other = start(
+        drafter="apart", home=tmp_path / "b", prepare=lambda r: r.modules[0].live["qk"].add_(1)
+    )
+    fastreload.update(other, draft=tensors(2, ["mtp.fc.weight"]))
+    other.sleep(2)
+    assert start(drafter="apart", start_from="latest").serves(1, TRAINED)
+
+
+@pytest.mark.parametrize("names", [TARGET_NAMES, TARGET["qk"], []], ids=len)
+def test_a_save_after_a_reload_is_taken_or_refused_but_not_passed_over(start, other, names):
+    train(start(drafter="apart"), 7)
+    engine = start(drafter="apart")
+    engine.reload(path=other)
+    fastreload.update(engine, tensors(2, names) or None, draft=tensors(2, ["mtp.fc.weight"]))
+    engine.sleep(2)
+    if names == TARGET_NAMES:
+        assert start(drafter="apart", start_from="latest").serves(2)
+    else:
+        with pytest.raises(Error, match="start from that"):
+            start(drafter="apart", start_from="latest")

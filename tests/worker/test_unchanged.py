@@ -148,3 +148,12 @@ def test_always_level2_frees_the_memory_of_a_level_1_sleep(start):
     assert engine.status()["level"] == 2 and len(engine.ranks[0]._backup) == 1
     engine.wake_up()
     assert engine.serves(1, NAMES) and engine.status()["last"]["verified"]
+
+
+def test_a_trainers_own_writes_count_towards_an_update(fake):
+    load(fake, 1, [Q, EXPERT])
+    fake.sleep(2)
+    fake.wake_up(["weights"])
+    load(fake, 2, [Q])
+    fastreload.update(fake, tensors(2, [EXPERT]))
+    assert fake.serves(2, [Q, EXPERT])

@@ -35,6 +35,8 @@ class Labels:
     saved_ns: int = 0
     #: A hash of the weights that the checkpoint gave this rank, which outlasts a move of its files.
     base: str = ""
+    #: The target's `name` and `base` at that time, and the name that it had at `start`-up.
+    target: Mapping[str, str] = field(default_factory=dict)
     #: The fingerprint of each buffer that differed from the checkpoint's. No image holds those.
     buffers: Mapping[str, int] = field(default_factory=dict)
 
@@ -75,7 +77,7 @@ _LABEL_TYPES: dict[str, type] = {
     **dict.fromkeys(("rank", "engine", "sequence"), int),
     **{"updates": bool, "layout": dict, "members": list},
 }
-_OPTIONAL_TYPES: dict[str, type] = {"saved_ns": int, "base": str, "buffers": dict}
+_OPTIONAL_TYPES: dict[str, type] = {"saved_ns": int, "base": str, "target": dict, "buffers": dict}
 
 
 class Storage(NamedTuple):

@@ -87,7 +87,7 @@ def _job(model: Model) -> load.Job:
 
 def _fill_around(job: load.Job | None, written: set[Part], write: Write) -> None:
     """Load each layer that has dummy values, and put back what a trainer had written in it."""
-    names = write.ranks.union(_unwritten(job.model, written) if job else ())
+    names = write.ranks.union(_to_load(job.model, written) if job else ())
     part = load.layers_with(job, names) if job else None
 
     def copy_written() -> list[tuple[torch.Tensor, torch.Tensor]]:
@@ -115,6 +115,12 @@ def _fill_around(job: load.Job | None, written: set[Part], write: Write) -> None
     for model, found in digests.items():
         model.origin.is_real = True
         model.record_write(found, is_checkpoint=False)
+
+
+def _to_load(model: Model, written: set[Part]) -> set[str]:
+    """Also name the KV scales that nobody wrote, which a load sets back to their defaults."""
+    touched = model.storages.names_in({part.storage for part in written})
+    return model.layers.optional.difference(touched).union(_unwritten(model, written))
 
 
 def _unwritten(model: Model, written: set[Part]) -> list[str]:

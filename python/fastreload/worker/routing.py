@@ -1,8 +1,10 @@
 """Finds the model that each of an update's tensors is for, and refuses those that none takes."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
+from functools import cache
 from math import prod
 
 from fastreload.checkpoint.catalog import Catalog, Entry
@@ -17,10 +19,12 @@ from fastreload.worker.model import Model
 from fastreload.worker.ranks import Agreed
 from fastreload.worker.validator import is_castable
 
+logger = logging.getLogger("vllm.fastreload")
+
 #: Transformers has these where vLLM derives them, or has no use for a head.
 _NEVER_LOADED = ("lm_head.weight", ".inv_freq")
 #: A drafter may use the target's.
-_BORROWED = "embed_tokens.weight"
+_BORROWED = ("embed_tokens.weight", "lm_head.weight")
 _IN_A_LAYER = re.compile(r"\.\d+\.")
 
 #: For each model, the tensors that it uses, by their place in the list.
@@ -63,6 +67,10 @@ def route(controller: Controller, role: Role, entries: list[Entry]) -> Uses:
     own = ranks.together(lambda: {e.name: _taken(e, n, uses) for n, e in unknown.items()})
     taken: Counter[str] = sum(map(Counter, ranks.gather(own)), Counter())
     ranks.together(lambda: _check_unknown(controller, role, unknown.values(), taken))
+    for used in uses.values() if role is Role.DRAFT else ():
+        for number, entry in enumerate(entries):
+            if entry.name.endswith(_BORROWED) and not (number in used and used[number].writes):
+                _warn_of_borrowed(entry.name)
     return uses
 
 
@@ -117,6 +125,11 @@ def partial_layer(model: Model, names: list[str]) -> WakeError:
         f"The update gives only part of the layer that holds {model.role} tensor {some(names)}, "
         "which is processed as a whole; give all of its tensors together."
     )
+
+
+@cache
+def _warn_of_borrowed(name: str) -> None:
+    logger.warning("The drafter has no %r of its own, so the one given for it is left out.", name)
 
 
 def _uses(models: list[Model], entries: list[Entry]) -> Uses:

@@ -38,6 +38,7 @@ class Saves:
         run = self._ranks.gather(secrets.token_hex(8), across_engines=True)[0]
         #: What all images of the last save have in common.
         self._common = Labels("", "", engine.rank, False, engine.number, engine.layout, run)
+        self._start_name = models[0].origin.full_name
         self._kept: list[cache.Hold] = []
         self._has_warned = False
 
@@ -148,12 +149,18 @@ class Saves:
         return Discarded(saved.without_chunks(changes.unwanted(storages)), changes=changes)
 
     def _labels(self, model: Model, *, updates: bool) -> Labels:
+        target = self._models[0]
         return replace(
             self._common,
             model=model.origin.full_name,
             role=str(model.role),
             updates=updates,
             base=model.base,
+            target={
+                "name": target.origin.full_name,
+                "base": target.base,
+                "start": self._start_name,
+            },
             buffers=model.changed_buffers() if updates and self._state.is_mapped else {},
         )
 

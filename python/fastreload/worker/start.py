@@ -14,6 +14,7 @@ from fastreload.restore import cache, image
 from fastreload.restore.image import Labels
 from fastreload.restore.saved import Saved
 from fastreload.worker.controller import Controller
+from fastreload.worker.engine import Role
 from fastreload.worker.model import Model
 from fastreload.worker.write import Write
 
@@ -27,6 +28,9 @@ class _Found(NamedTuple):
     labels: Labels
     #: Whether it is of the model that has its role on that rank.
     is_ours: bool
+    #: Whether its engine had this one's target when it saved, and either then or at start-up.
+    has_our_target: bool
+    is_of_our_run: bool
 
 
 def from_images(controller: Controller) -> None:
@@ -58,20 +62,29 @@ def _look(controller: Controller) -> list[_Found]:
         listed = list(map(cache.describe, paths))
     else:
         listed = cache.listing(controller.saves.store.folder)
-    models = {str(model.role): model for model in controller.models}
     return [
-        _Found(each.path, labels, labels.role in models and _is_of(labels, models[labels.role]))
+        _judged(controller.models, each.path, labels)
         for each in listed
         if each.path.suffix != cache.PARTIAL
         for labels in each.labels
     ]
 
 
+def _judged(models: list[Model], path: Path, labels: Labels) -> _Found:
+    is_ours = any(str(model.role) == labels.role and _is_of(labels, model) for model in models)
+    theirs, name = labels.target, models[0].origin.full_name
+    has_target = theirs.get("name") == name or theirs.get("base") == models[0].base
+    return _Found(path, labels, is_ours, has_target, has_target or theirs.get("start") == name)
+
+
 def _is_of(labels: Labels, model: Model) -> bool:
     if labels.model in (model.origin.full_name, model.origin.name[0]):
         return True
     if labels.run:
-        return labels.base == model.base
+        # After a reload from another path, the digests tell whether the image needs those files.
+        return labels.base == model.base or (
+            model.role is Role.TARGET and labels.target.get("start") == model.origin.full_name
+        )
     # Version 1 has only a name, which says nothing once the checkpoint has moved.
     path = Path(labels.model)
     if path.exists():
@@ -94,9 +107,13 @@ def _lacking(save: list[_Found]) -> list[str]:
 
 def _latest(controller: Controller, found: list[_Found]) -> list[_Found]:
     for save in _saves(found):
-        role = max(each.labels.role for each in save)
-        is_ours = any(each.is_ours for each in save if each.labels.role == role)
-        if is_ours and save[0].labels.run and not _lacking(save):
+        if any(each.is_of_our_run for each in save) and not _lacking(save):
+            labels = save[0].labels
+            if not any(each.has_our_target or each.labels.role == "target" for each in save):
+                raise CheckpointError(
+                    f"The newest save, {str(save[0].path)!r}, goes with the checkpoint "
+                    f"{labels.target.get('name')!r}, which was reloaded; start from that one."
+                )
             return save
     others = sorted({each.labels.model for each in found if each.labels.updates})
     raise CheckpointError(
@@ -139,7 +156,7 @@ def _own_images(
             f"has {dict(engine.layout)}; start it as the one that saved the image was started."
         )
     ranks = engine.layout["tensor"] * engine.layout.get("pipeline", 1)
-    for path, labels, _ in save:
+    for path, labels, *_ in save:
         if labels.role not in map(str, controller.roles):
             raise CheckpointError(f"{str(path)!r} is a drafter's, and this engine has none.")
         if not labels.run and labels.rank >= ranks:

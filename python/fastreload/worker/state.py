@@ -69,7 +69,7 @@ Weights = Valid | Discarded | Incomplete | Damaged | Writing
 TRANSITIONS: dict[type, tuple[type, ...]] = {
     Valid: (Discarded, Writing),
     Discarded: (Valid, Discarded, Incomplete, Damaged, Writing),
-    Incomplete: (Valid, Discarded, Writing),
+    Incomplete: (Valid, Discarded, Incomplete, Writing),
     Damaged: (Valid, Damaged, Writing),
     Writing: (Valid, Discarded, Incomplete, Damaged, Writing),
 }
@@ -166,6 +166,8 @@ class State:
         unwritten, touched = weights.marks.check()
         if not unwritten:
             return Valid()
+        if isinstance(weights, Incomplete):
+            return replace(weights, changes=weights.changes.outside(touched - unwritten))
         return replace(weights, written=touched) if isinstance(weights, Discarded) else weights
 
     def is_lost(self, model: Model) -> bool:
