@@ -1,6 +1,7 @@
 """Sleeps and wakes: in unusual orders, with writes in between, and with faults."""
 
 import shutil
+from unittest import mock
 
 import fastreload
 import pytest
@@ -376,3 +377,39 @@ def test_a_trainers_write_does_not_hide_why_the_rest_is_not_back(fake):
     fake.overwrite(["norm"], 2)
     with pytest.raises(WakeError, match="put the file back"):
         fake.wake_up()
+
+
+def fail_the_restore(engine):
+    fastreload.update(engine, model.tensors(1))
+    engine.sleep(2)
+    devices = [worker._fastreload.device for worker in engine.workers]
+    with mock.patch.object(type(devices[0]), "replay", side_effect=OSError("no disk")):
+        engine.wake_up(["weights"])
+
+
+def test_a_failed_restore_is_reported_and_another_sleep_loses_nothing(fake):
+    fail_the_restore(fake)
+    assert "no disk" in fake.status()["last"]["error"]
+    fake.sleep(2)
+    fake.wake_up()
+    assert fake.serves(1)
+
+
+def test_no_replay_hides_what_a_transfer_derived_from_void_weights(fake):
+    fail_the_restore(fake)
+    fake.rpc("start_weight_update")
+    fake.rpc("update_weights", {"parameters": ["qk"], "version": 2})
+    fake.rpc("finish_weight_update")
+    with pytest.raises(WakeError):
+        fake.wake_up()
+
+
+def test_a_whole_transfer_mends_an_update_that_stopped_half_way(fake):
+    fake.ranks[0].fail("write", after=1)
+    with pytest.raises(WakeError):
+        fastreload.update(fake, model.tensors(1, model.TARGET_NAMES))
+    fake.rpc("start_weight_update")
+    fake.rpc("update_weights", {"parameters": list(model.TARGET), "version": 2})
+    fake.rpc("finish_weight_update")
+    fake.wake_up()
+    assert fake.serves(2, model.TARGET_NAMES)

@@ -9,6 +9,7 @@ from fastreload import Error
 from fastreload.restore import cache
 from worker.core import Engine
 from worker.model import NAMES, TARGET, TARGET_NAMES, tensors
+from worker.test_dummies import dummy
 
 TRAINED = [name for name in TARGET_NAMES if name != "norm.weight"]
 
@@ -44,9 +45,14 @@ def test_a_new_engine_has_the_last_saved_weights_on_every_rank(start, folder, na
         engine = start(**shape)
         for version in versions:
             train(engine, version, names)
+    del engine
     engine = start(start_from="latest", **shape)
     assert engine.serves(2, names) and engine.ask("fastreload_verify")["ok"]
+    assert any(
+        model["updated"] for r in engine.rpc("fastreload_status") for model in r["models"].values()
+    )
     saved = images(folder)
+    engine.sleep(2)
     train(engine, 3, names)
     engine.wake_up()
     assert engine.serves(3, names) and set(saved) < set(images(folder))
@@ -152,3 +158,9 @@ def test_a_save_after_a_reload_is_taken_or_refused_but_not_passed_over(start, ot
     else:
         with pytest.raises(Error, match="start from that"):
             start(drafter="apart", start_from="latest")
+
+
+def test_a_dummy_start_takes_the_checkpoint_and_then_the_images(start):
+    train(start(), 1, TARGET["qk"])
+    engine = start(start_from="latest", prepare=dummy)
+    assert engine.serves(1, TARGET["qk"]) and engine.ranks[0].calls.count("refresh") == 3

@@ -157,3 +157,13 @@ def test_no_load_or_start_goes_over_weights_that_a_kernel_hides(start, tmp_path)
     assert "write" not in engine.ranks[0].calls
     with pytest.raises(Error, match="A kernel keeps"):
         start(2, drafter=None, prepare=hiding, cache_dir=tmp_path / "images", start_from="latest")
+
+
+def test_no_engine_in_step_resumes_while_another_is_damaged(start, other):
+    engine = start(engines=2)
+    engine.sleep(0)
+    engine.ranks[1].fail("write", after=1)
+    engine.rpc("fastreload_reload", path=other)
+    with pytest.raises(WakeError):
+        engine.resume_scheduler()
+    assert all(core.is_scheduler_paused() for core in engine.cores)
