@@ -187,7 +187,7 @@ impl<'a> Lane<'a> {
             unsafe {
                 match &storages[owner] {
                     Place::Device { address, .. } => {
-                        self.copies.start(address + start, from, len)?
+                        self.copies.start(address + start, from, len)?;
                     }
                     Place::Host(span) => {
                         let to = span.address + start as usize;

@@ -21,9 +21,9 @@ impl Place<'_> {
     fn converted(&self) -> PyResult<core::Place<'_>> {
         Ok(match *self {
             Self::Device(address, len) => core::Place::Device { address, len },
-            // SAFETY: the capsule keeps the tensor alive, and nothing uses a model while it is
-            // restored.
             Self::Host(ref bytes) => {
+                // SAFETY: the capsule keeps the tensor alive, and nothing uses a model while it
+                // is restored.
                 core::Place::Host(unsafe { core::Span::new(bytes_of(bytes)?) })
             }
         })
