@@ -46,7 +46,8 @@ class Trainer:
         llm.wake_up()
         if self._level == 2:
             llm.collective_rpc("reload_weights")
-        llm.llm_engine.remove_lora(step - 1)
+        if step > 1:
+            llm.llm_engine.remove_lora(step - 1)
         llm.llm_engine.add_lora(LoRARequest(f"step-{step}", step, str(self._adapter)))
         return time.perf_counter() - start
 
@@ -70,7 +71,8 @@ def measure(model: Path, folder: Path, runs: int) -> None:
     trainers, held = {}, {}
     with ExitStack() as stack:
         for name, row in ROWS.items():
-            trainer = Child(folder / "log", Trainer, model, folder, *row)
+            preload = None if torch.cuda.is_available() else "fastreload.cpu.preload"
+            trainer = Child(folder / "log", Trainer, model, folder, *row, preload=preload)
             trainers[name] = stack.enter_context(closing(trainer))
             trainer.sleep()
         # The first step is not counted.

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from fastreload.checkpoint.catalog import Entry
-from fastreload.client import steps, transport
+from fastreload.client import sources, steps, transport
 from fastreload.device import STAGING_BYTES, ipc
 from fastreload.restore.shared import Inbox
 
@@ -35,7 +35,7 @@ def _train(worker: Connection, nbytes: int, device: torch.device, by_gpu: bool) 
     parts = list(dict.fromkeys(target + draft))
     worker.send(contents(parts[0], device).nbytes)
     while worker.recv():
-        pairs = transport.described((part.name, contents(part, device)) for part in parts)
+        pairs = sources.described((part.name, contents(part, device)) for part in parts)
         # Room for the embedding, which a real worker would take a few rows at a time.
         steps.run(transport.share(step, pairs, max(STAGING_BYTES, parts[0].nbytes)))
         worker.send(None)

@@ -89,5 +89,6 @@ def test_the_start_up_check_covers_every_attribute_that_the_code_uses():
         for name in names.split()
     }
     used = {(owner, name) for owner, name in used if owner in support.OWNERS}
-    ours = {("worker", "_fastreload"), ("loader", "origin"), ("core", "may_be_intact")}
+    ours = {("worker", "_fastreload"), ("worker", "_fastreload_options")}
+    ours |= {("loader", "origin"), ("core", "may_be_intact")}
     assert len(used) > 50 and used - checked == ours

@@ -33,7 +33,7 @@ def add_to(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         "--direct", action="store_true", help="fail if VLLM_RELOAD_MODE=direct cannot be a row"
     )
     parser.add_argument("--runs", type=int, default=5, help="timed wakes of each kind (default: 5)")
-    parser.add_argument("--tokens", type=int, default=16, help="to decode, or 0 (default: 16)")
+    parser.add_argument("--tokens", type=int, default=8, help="to decode, or 0 (default: 8)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every measurement here")
     parser.add_argument("--plot", type=Path, metavar="FILE.png", help="draw the result here")
     parser.set_defaults(run=partial(_run, parser))

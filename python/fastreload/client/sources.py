@@ -47,10 +47,10 @@ class Source:
                 f"not {type(weights).__name__}."
             )
         plan = self._plan
-        pairs = _described(plan.pairs, prefixes)
+        pairs = described(plan.pairs, prefixes)
         if plan.outline is None:
             return Opened(self._role, None, None, pairs)
-        outline = _described(
+        outline = described(
             plan.outline, prefixes, needs_values=not isinstance(weights, torch.nn.Module)
         )
         return Opened(self._role, None, [entry for entry, _ in outline], pairs, plan.is_held)
@@ -96,8 +96,8 @@ def _is_pair(pair: object) -> bool:
     return isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)
 
 
-def _described(
-    pairs: Iterable[Pair], prefixes: Collection[str], *, needs_values: bool = True
+def described(
+    pairs: Iterable[Pair], prefixes: Collection[str] = (), *, needs_values: bool = True
 ) -> Iterator[Described]:
     seen: set[str] = set()
     for pair in pairs:
