@@ -40,6 +40,21 @@ def test_it_shows_that_stock_loses_the_drafter_unless_it_is_kept(engine_env, mod
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_it_measures_a_switch_between_two_servers(engine_env, models, tmp_path):
+    first, second = (checkpoints.write(kind, models) / "target" for kind in ("dense", "tied"))
+    command = ["fastreload", "bench", first, "--switch", second, "--runs=1"]
+    command += ["--json", tmp_path / "result.json"]
+    shown = subprocess.run(command, env=engine_env, check=True, stdout=subprocess.PIPE, text=True)
+
+    measured = json.loads((tmp_path / "result.json").read_text())
+    seconds = measured["seconds"]
+    assert (measured["kind"], measured["version"]) == ("switch", 1)
+    assert len(seconds["turns_awake"]) == len(seconds["stock_awake"]) > 1
+    for name in ("turns", "level_1"):
+        assert 0 < seconds[f"{name}_to_decoding"][0] < seconds[f"{name}_to_token"][0]
+        assert f"{measured['asleep_bytes'][name] / 2**20:,.0f}" in shown.stdout
+
+
 def test_a_refused_direct_mode_costs_only_its_row_unless_it_was_asked_for():
     engines = {}
 

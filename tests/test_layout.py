@@ -11,6 +11,7 @@ PACKAGE = Path(fastreload.__file__).parent
 #: Each may import those after it.
 LAYERS = [
     *("cli", "bench", "server", "client", "engine", "cpu", "worker", "options", "restore"),
+    "turns",
     *("reader", "device", "checkpoint", "machine", "_core", "errors", "reports"),
 ]
 #: `bench` drives an engine as any user does.

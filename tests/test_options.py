@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -27,6 +28,11 @@ def test_an_unknown_key_lists_the_known_ones():
         ("always_level2", 1),
         ("start_from", []),
         ("start_from", True),
+        *(("idle_seconds", value) for value in (0, -1, "5m", True, float("nan"), float("inf"))),
+        ("take_turns", "yes"),
+        ("turn_seconds", None),
+        ("wait_seconds", -1),
+        ("max_waiting", 0),
     ],
 )
 def test_a_wrong_value_names_its_key(key, value):
@@ -67,9 +73,11 @@ def configure(monkeypatch):
 
 def test_every_option_has_a_variable(configure):
     texts = ["/images", "8192", "unchanged", "TRUE", "3", "1", '["/a", "/b"]']
+    texts += ["", "0", "2.5", "60", "7"]
     variables = dict(zip(map(variable, KEYS), texts, strict=True))
     paths = Path("/a"), Path("/b")
     expected = Options(Path("/images"), 8192, Restore.UNCHANGED, True, 3, True, paths)
+    expected = replace(expected, turn_seconds=2.5, wait_seconds=60, max_waiting=7)
     assert configure("dummy", FASTRELOAD="1", **variables) == (expected, {})
 
 

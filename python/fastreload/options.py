@@ -16,6 +16,9 @@ LOAD_FORMAT = "fastreload"
 SWITCH = "FASTRELOAD"
 LATEST = "latest"
 _MAX_THREADS = 1024
+_MAX_SECONDS = 10**9
+_NUMBERS = {"staging_bytes", "threads", "max_waiting"}
+_NUMBERS |= {"idle_seconds", "turn_seconds", "wait_seconds"}
 _TRUTH = {"1": True, "true": True, "0": False, "false": False}
 
 
@@ -38,6 +41,16 @@ class Options:
     always_level2: bool = False
     #: The images to begin with, or `LATEST`.
     start_from: tuple[Path, ...] | str | None = None
+    idle_seconds: float | None = None
+    take_turns: bool = False
+    turn_seconds: float = 10.0
+    wait_seconds: float = 300.0
+    max_waiting: int = 1024
+
+    @property
+    def is_automatic(self) -> bool:
+        """Whether a server sleeps by itself, and wakes for a request."""
+        return self.take_turns or self.idle_seconds is not None
 
     @classmethod
     def parse(cls, given: object) -> "Options":
@@ -67,7 +80,7 @@ def from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
             found[key] = text
             if check is _flag:
                 found[key] = _TRUTH.get(text.lower(), text)
-            elif key in ("staging_bytes", "threads") or (key, text[0]) == ("start_from", "["):
+            elif key in _NUMBERS or (key, text[0]) == ("start_from", "["):
                 with suppress(ValueError):  # The check names the variable.
                     found[key] = json.loads(text)
             check(variable(key), found[key])
@@ -103,6 +116,30 @@ def _threads(name: str, value: object) -> int | None:
     raise ValueError(f"{name} must be a whole number from 1 to {_MAX_THREADS}, not {value!r}.")
 
 
+def _seconds(name: str, value: object) -> float:
+    if (
+        isinstance(value, int | float)
+        and not isinstance(value, bool)
+        and 0 <= value <= _MAX_SECONDS
+    ):
+        return float(value)
+    raise ValueError(f"{name} must be a number of seconds from 0 to {_MAX_SECONDS}, not {value!r}.")
+
+
+def _idle_seconds(name: str, value: object) -> float | None:
+    if value is None:
+        return None
+    if not (seconds := _seconds(name, value)):
+        raise ValueError(f"{name} must be above 0; leave it out for a server that never idles.")
+    return seconds
+
+
+def _count(name: str, value: object) -> int:
+    if type(value) is int and value >= 1:
+        return value
+    raise ValueError(f"{name} must be a whole number above 0, not {value!r}.")
+
+
 def _start_from(name: str, value: object) -> tuple[Path, ...] | str | None:
     if value is None or value == LATEST:
         return value and LATEST
@@ -122,5 +159,10 @@ _CHECKS: dict[str, Callable[[str, object], Any]] = {
     "threads": _threads,
     "always_level2": _flag,
     "start_from": _start_from,
+    "idle_seconds": _idle_seconds,
+    "take_turns": _flag,
+    "turn_seconds": _seconds,
+    "wait_seconds": _seconds,
+    "max_waiting": _count,
 }
 KEYS = list(_CHECKS)

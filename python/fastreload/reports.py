@@ -31,6 +31,26 @@ class Totals(TypedDict):
     failures: int
 
 
+class ServerReport(TypedDict):
+    model_name: str
+    cause: str
+    failure: str | None
+    waiting: int
+    in_flight: int | None
+    turn: str | None
+    devices: list[str]
+    ahead: list[str]
+    #: Counts by cause, or by reason.
+    sleeps: dict[str, int]
+    wakes: dict[str, int]
+    refusals: dict[str, int]
+    #: The seconds that each request waited, by the upper bounds of a histogram, and their sum.
+    waits: dict[str, int]
+    wait_seconds: float
+    turns: int
+    turn_wait_seconds: float
+
+
 class Report(TypedDict, total=False):
     ok: bool
     error: str | None
@@ -53,6 +73,9 @@ class Report(TypedDict, total=False):
     preparing: bool
     last: "Report | None"
     totals: dict[str, Totals]
+    # Of a server's status:
+    state: str
+    server: "ServerReport"
     # Of a report that merges those of all ranks:
     ranks: list["Report"]
     # Between the steps of an update, and private:
@@ -64,3 +87,14 @@ class Report(TypedDict, total=False):
     reader: str
     has_opened: bool
     on_gpu: bool
+
+
+class Sighting(TypedDict):
+    """What an engine's core tells a server of itself. It is private."""
+
+    is_paused: bool
+    is_draining: bool
+    has_requests: bool
+    #: Those of vLLM's tags that are asleep.
+    tags: list[str]
+    ranks: list[Report]

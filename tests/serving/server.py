@@ -1,16 +1,20 @@
 """A real `vllm serve`, on a port of its own."""
 
+import copy
 import json
 import shutil
 import socket
 import subprocess
 import time
 
+import psutil
 import requests
 from models import checkpoints
 from prometheus_client.parser import text_string_to_metric_families
+from safetensors.torch import load, save_file
 
 KEY = "a-test-key"
+MTP = ["--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": 2})]
 
 
 def free_port():
@@ -18,27 +22,60 @@ def free_port():
         return server.getsockname()[1]
 
 
+def until(is_so):
+    for _ in range(2400):
+        if is_so():
+            return
+        time.sleep(0.05)
+    raise AssertionError("It did not come about.")
+
+
+def counting(kind, models, folder, step):
+    """Writes a model in which token t is followed by t + step."""
+    shard = (
+        shutil.copytree(checkpoints.write(kind, models) / "target", folder) / "model.safetensors"
+    )
+    tensors = load(shard.read_bytes())
+    save_file(tensors | {"lm_head.weight": tensors["lm_head.weight"].roll(step - 1, 0)}, shard)
+
+
 class Server:
-    def __init__(self, folder, models, env):
-        self.clean = checkpoints.write("mtp", models) / "target" / "model.safetensors"
-        self.shard = shutil.copytree(self.clean.parent, folder / "model") / self.clean.name
-        self.cache, self.log, self.port = folder / "cache", folder / "log", free_port()
+    session = requests
+
+    def __init__(self, model, flags, env, port=None):
+        self.model, self.log, self.port = model, model.with_suffix(".log"), port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        flags = f"""--host 127.0.0.1 --port {self.port} --api-key {KEY} --max-model-len 512
-            --max-num-seqs 4 --enable-sleep-mode --load-format fastreload"""
-        drafter = json.dumps({"method": "mtp", "num_speculative_tokens": 2})
-        command = [
-            "vllm",
-            "serve",
-            self.shard.parent,
-            *flags.split(),
-            "--speculative-config",
-            drafter,
-        ]
-        command += ["--model-loader-extra-config", json.dumps({"cache_dir": str(self.cache)})]
+        common = f"""--host 127.0.0.1 --port {self.port} --api-key {KEY} --max-model-len 512
+            --max-num-seqs 4 --enable-sleep-mode"""
+        command = ["vllm", "serve", model, *common.split(), *flags]
         with self.log.open("wb") as log:
-            env = env | {"VLLM_PLUGINS": "fastreload"}
             self._process = subprocess.Popen(command, env=env, stdout=log, stderr=log)
+
+    def processes(self):
+        first = psutil.Process(self._process.pid)
+        return [first, *first.children(recursive=True)]
+
+    def connect_to_each(self, count):
+        """Returns a session for each API server, whose one connection stays with it."""
+        found = {}
+
+        def connect():
+            session = requests.Session()
+            reply = session.get(f"{self.url}/version", stream=True)
+            own = reply.raw.connection.sock.getsockname()
+            assert reply.content
+            for process in self.processes():
+                if any(each.raddr == own for each in process.net_connections()):
+                    found.setdefault(process.pid, session)
+            return len(found) == count
+
+        until(connect)
+        return list(found.values())
+
+    def through(self, session):
+        same = copy.copy(self)
+        same.session = session
+        return same
 
     def wait(self):
         while self._process.poll() is None:
@@ -54,7 +91,7 @@ class Server:
 
     def request(self, method, path, key=KEY, **kwargs):
         headers = {"Authorization": f"Bearer {key}"} if key else {}
-        return requests.request(method, self.url + path, headers=headers, timeout=120, **kwargs)
+        return self.session.request(method, self.url + path, headers=headers, timeout=120, **kwargs)
 
     def get(self, path):
         return self.request("GET", path)

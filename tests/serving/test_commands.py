@@ -48,6 +48,16 @@ def test_an_unhelpful_answer_is_one_clear_line(mock, capsys, status, body, said)
     assert said in line
 
 
+def test_a_table_shows_the_servers_that_answer_beside_one_that_does_not(mock, capsys):
+    released = {"ok": True, "asleep": False, "mapped": True, "last": None}
+    mock.answers = [(200, json.dumps(released | {"server": {"model_name": "a\x1b[2J"}}))]
+    assert main(["status", mock.url, f"127.0.0.1:{free_port()}"]) == 1
+    shown = capsys.readouterr()
+    _, first, second = shown.out.splitlines()
+    assert first.split()[1:5] == [r"a\x1b[2J", "serving", "holds", "it"] and "no status" in second
+    assert "Connection refused" in shown.err
+
+
 def test_a_refused_connection_is_explained(capsys):
     assert main(["wake", f"127.0.0.1:{free_port()}"]) == 1
     assert "Connection refused); is the server running" in capsys.readouterr().err

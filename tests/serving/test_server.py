@@ -12,7 +12,18 @@ from pathlib import Path
 
 import pytest
 from fastreload.cli import main
-from serving.server import KEY, Server
+from models import checkpoints
+from serving.server import KEY, MTP, Server, until
+
+
+def start(folder, models, env):
+    clean = checkpoints.write("mtp", models) / "target" / "model.safetensors"
+    model, cache = shutil.copytree(clean.parent, folder / "model"), folder / "cache"
+    flags = [*MTP, "--load-format", "fastreload"]
+    flags += ["--model-loader-extra-config", json.dumps({"cache_dir": str(cache)})]
+    server = Server(model, flags, env | {"VLLM_PLUGINS": "fastreload"})
+    server.clean, server.shard, server.cache = clean, model / clean.name, cache
+    return server
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +31,7 @@ def servers(tmp_path_factory, models, engine_env):
     """One as it should run, and one in vLLM's development mode."""
     with ExitStack() as stack:
         both = [
-            stack.enter_context(closing(Server(tmp_path_factory.mktemp("server"), models, env)))
+            stack.enter_context(closing(start(tmp_path_factory.mktemp("server"), models, env)))
             for env in (engine_env, engine_env | {"VLLM_SERVER_DEV_MODE": "1"})
         ]
         for server in both:
@@ -71,6 +82,7 @@ def test_every_route_needs_the_key(server, key):
     for method, route in (
         ("POST", "sleep"),
         ("POST", "wake"),
+        ("POST", "reload"),
         ("POST", "prefetch"),
         ("GET", "status"),
     ):
@@ -87,6 +99,50 @@ def test_a_wrong_parameter_is_refused(server, query):
 def test_level_1_is_there_for_the_asking(server):
     assert server.do("sleep?level=1")["level"] == 1
     assert server.do("wake")["route"] is None
+    server.assert_drafts_are_accepted()
+
+
+def test_a_level_2_sleep_frees_the_host_copy_of_level_1(server):
+    server.do("sleep?level=1")
+    assert server.do("sleep")["level"] == 2
+    assert server.do("wake")["route"] == "replay"
+
+
+def test_a_repeated_sleep_aborts_no_request_that_waits(server):
+    server.do("sleep")
+    with ThreadPoolExecutor() as pool:
+        request = pool.submit(server.complete, 2)
+        time.sleep(1)
+        server.do("sleep")
+        server.do("wake")
+        assert request.result().json()["choices"][0]["finish_reason"] == "length"
+
+
+def test_status_and_metrics_tell_of_a_pause_that_they_did_not_make(servers):
+    server = servers[1]
+    assert server.post("/sleep?level=0").ok
+    assert server.metric("fastreload_state", state="paused") == 1
+    assert server.do("status")["state"] == "paused"
+    assert server.do("wake")["state"] == "serving"
+
+
+def test_an_abort_overtakes_a_sleep_that_waits(server):
+    lines = server.complete(490, stream=True).iter_lines(chunk_size=1)
+    next(lines)
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(server.do, "sleep")
+        until(lambda: server.do("status")["state"] == "draining")
+        assert server.do("sleep?mode=abort")["asleep"] and waiting.result()["asleep"]
+    assert b'"finish_reason":"abort"' in b"".join(lines)
+
+
+def test_a_reload_cures_a_wake_that_failed_and_takes_no_path(server):
+    assert server.post("/v1/fastreload/reload", json={"path": "/tmp"}).status_code == 400
+    server.do("sleep")
+    server.shard.write_bytes(b"")
+    assert server.post("/v1/fastreload/wake").json()["state"] == "failed"
+    shutil.copyfile(server.clean, server.shard)
+    assert server.do("reload")["state"] == "serving"
     server.assert_drafts_are_accepted()
 
 
@@ -185,7 +241,7 @@ def test_the_commands_drive_a_server(server, monkeypatch, capsys):
 
 def test_the_example_has_two_models_take_turns(servers, server, engine_env):
     script = Path(__file__).parents[2] / "examples" / "take_turns.py"
-    urls = [each.url for each in servers]
+    urls = [servers[0].url, servers[1].url.removeprefix("http://"), f"{servers[0].url}/v1/"]
     env = engine_env | {"VLLM_API_KEY": KEY}
     lines = subprocess.check_output(
         [sys.executable, script, *urls], env=env, text=True

@@ -74,6 +74,31 @@ def tables(result: Result, console: Console) -> None:
         console.print(f"\nNo row for {method!r}. {cause}", markup=False, highlight=False)
 
 
+def switch_table(result: Result, console: Console) -> None:
+    seconds, asleep = result["seconds"], result["asleep_bytes"]
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    table.add_column("", no_wrap=True)
+    for header in ("taking turns", "stock, level 1", "ratio"):
+        table.add_column(header, justify="right")
+    for label, ours, theirs in (
+        ("request to decoding, s", "turns_to_decoding", "level_1_to_decoding"),
+        ("request to first token, s", "turns_to_token", "level_1_to_token"),
+        ("request when awake, s", "turns_awake", "stock_awake"),
+    ):
+        ratio = median(seconds[ours]) / median(seconds[theirs])
+        table.add_row(label, _spread(seconds[ours]), _spread(seconds[theirs]), f"{ratio:.3f}x")
+    share = f"{asleep['turns'] / asleep['level_1']:.3f}x"
+    table.add_row("both asleep, MiB", *map(_mebibytes, asleep.values()), share)
+    apart = seconds["sleep_and_wake"]
+    console.print(f"{' and '.join(result['models'])}: {_heading(result)}", markup=False)
+    console.print(f"Median (range) of {result['runs']} runs\n", table, highlight=False)
+    console.print(
+        f"\nA sleep plus a wake takes {_spread(apart)} s, and a switch "
+        f"{median(seconds['turns_to_decoding']) / median(apart):.2f}x that.",
+        highlight=False,
+    )
+
+
 def plot(result: Result, path: Path) -> None:
     from matplotlib.figure import Figure
 

@@ -12,7 +12,7 @@ from fastreload.errors import Error
 
 #: Our own flags, and how many values each takes. Any other is vLLM's.
 _FLAGS = {
-    **dict.fromkeys(("--json", "--plot", "--runs", "--tokens"), 1),
+    **dict.fromkeys(("--json", "--plot", "--runs", "--switch", "--tokens"), 1),
     **dict.fromkeys(("--cold", "--direct", "--help", "-h"), 0),
 }
 _SET_BY_US = ("--load-format", "--worker-extension-cls", "--model")
@@ -31,6 +31,9 @@ def add_to(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     parser.add_argument("--cold", action="store_true", help="also wake with the files uncached")
     parser.add_argument(
         "--direct", action="store_true", help="fail if VLLM_RELOAD_MODE=direct cannot be a row"
+    )
+    parser.add_argument(
+        "--switch", metavar="OTHER", help="time switches between servers of MODEL and OTHER instead"
     )
     parser.add_argument("--runs", type=int, default=5, help="timed wakes of each kind (default: 5)")
     parser.add_argument("--tokens", type=int, default=8, help="to decode, or 0 (default: 8)")
@@ -63,12 +66,14 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
             parser.error(f"{name} is set by the benchmark itself")
     if args.plot and args.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         parser.error("--plot must name a .png, .svg or .pdf file")
+    if args.switch is not None and (args.model is None or args.cold or args.direct or args.plot):
+        parser.error("--switch needs MODEL, and does not go with --cold, --direct or --plot")
     _check_ready(args)
 
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-    from fastreload.bench import run, show
+    from fastreload.bench import run, show, switch
     from fastreload.bench.child import UsageError
 
     modes = ["warm", "cold"] if args.cold else ["warm"]
@@ -86,10 +91,15 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
                 stderr.print(f"[{bar.tasks[0].completed + 1:.0f}/{steps}] {step}")
 
         try:
-            result = run.run(settings, advance)
+            if args.switch is None:
+                result = run.run(settings, advance)
+            else:
+                models = [args.model, args.switch]
+                result = switch.run(models, args.engine_flags, args.runs, advance)
         except UsageError as error:
             parser.exit(2, f"{error}\n")
-    show.tables(result, Console(width=None if Console().is_terminal else 100))
+    tables = show.tables if args.switch is None else show.switch_table
+    tables(result, Console(width=None if Console().is_terminal else 100))
     if args.json:
         args.json.write_text(json.dumps(result, indent=2) + "\n")
     if args.plot:
@@ -105,9 +115,9 @@ def _check_ready(args: argparse.Namespace) -> None:
     for path in filter(None, (args.json, args.plot)):
         if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
             raise Error(f"{str(path)!r} cannot be written; name a file in a folder that exists.")
-    if args.model is not None:
+    for model in filter(None, (args.model, args.switch)):
         from fastreload.checkpoint.catalog import Catalog
         from fastreload.checkpoint.files import is_local, locate
 
-        if is_local(args.model):
-            Catalog([locate(args.model)])
+        if is_local(model):
+            Catalog([locate(model)])

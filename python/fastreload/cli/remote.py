@@ -1,9 +1,10 @@
-"""`fastreload sleep`, `wake`, `prefetch` and `status`: they drive a running server."""
+"""`fastreload sleep`, `wake`, `reload`, `prefetch` and `status`: they drive running servers."""
 
 import argparse
 import json
 import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http.client import HTTPException
 from typing import Any
@@ -11,27 +12,36 @@ from urllib.error import HTTPError, URLError
 from urllib.parse import urlencode, urlsplit
 from urllib.request import Request, urlopen
 
-from fastreload.cli.output import printable, size
+from fastreload.cli import status
+from fastreload.cli.output import printable
 from fastreload.errors import Error
 
 _HELP = {
     "sleep": "put a server to sleep",
     "wake": "wake a server with the weights that it had",
+    "reload": "have a server serve what its model's path holds now",
     "prefetch": "have a server read ahead for its next wake",
-    "status": "say whether a server is asleep, and how its last wake went",
+    "status": "say what servers are doing, and which of them holds the GPU",
 }
 
 
 def add_to(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     for action, text in _HELP.items():
         parser = add_parser(action, help=text, epilog="The API key comes from VLLM_API_KEY.")
-        parser.add_argument("url", metavar="URL", type=_server, help="as http://localhost:8000")
+        parser.add_argument(
+            "urls",
+            metavar="URL",
+            type=_server,
+            nargs="+" if action == "status" else 1,
+            help="as http://localhost:8000",
+        )
         parser.add_argument("--json", action="store_true", help="print the server's report")
         parser.add_argument(
             "--timeout", type=_seconds, default=3600, metavar="SECONDS", help="default: 3600"
         )
         if action == "sleep":
             parser.add_argument("--level", type=int, choices=(1, 2), default=2, help="default: 2")
+        if action in ("sleep", "reload"):
             parser.add_argument(
                 "--mode",
                 choices=("wait", "abort"),
@@ -60,8 +70,12 @@ def _seconds(text: str) -> float:
 
 
 def _run(action: str, args: argparse.Namespace) -> None:
-    query = f"?{urlencode({'level': args.level, 'mode': args.mode})}" if action == "sleep" else ""
-    report = _ask(args.url, action + query, "GET" if action == "status" else "POST", args.timeout)
+    if len(args.urls) > 1:
+        _compare(args)
+        return
+    query = urlencode({key: value for key, value in vars(args).items() if key in ("level", "mode")})
+    route, method = f"{action}?{query}".rstrip("?"), "GET" if action == "status" else "POST"
+    report = _ask(args.urls[0], route, method, args.timeout)
     if args.json:
         print(json.dumps(report, indent=2))
     if not report["ok"]:
@@ -69,33 +83,30 @@ def _run(action: str, args: argparse.Namespace) -> None:
     if args.json:
         return
     if action == "wake":
-        lines = [f"Awake: {_described(report)}"]
+        lines = [f"Awake: {status.described(report)}"]
+    elif action == "reload":
+        lines = [f"Reloaded, and {report['state']}: {status.described(report)}"]
     elif action == "prefetch":
         lines = ["Reading ahead."]
     else:
-        lines = _status(report)[: 1 if action == "sleep" else None]
+        lines = status.lines(report)[: 1 if action == "sleep" else None]
     print("\n".join(map(printable, lines)))
 
 
-def _status(report: dict[str, Any]) -> list[str]:
-    lines = [f"Asleep at level {report['level']}." if report["asleep"] else "Awake."]
-    for role, model in report["models"].items():
-        lines.append(f"{role}: {model['state']}{', updated' * model['updated']}")
-    if report["last"]:
-        lines.append(f"last: {_described(report['last'])}")
-    if report["refusal"] and not report["asleep"]:
-        lines.append(f"paused: {report['refusal']}")
-    return lines
+def _compare(args: argparse.Namespace) -> None:
+    """One server that does not answer must not hide the others."""
 
+    def ask(url: str) -> dict[str, Any]:
+        try:
+            return {"url": url} | _ask(url, "status", "GET", args.timeout)
+        except Error as error:
+            return {"url": url, "ok": False, "error": str(error)}
 
-def _described(report: dict[str, Any]) -> str:
-    if not report["ok"]:
-        return f"failed. {report['error']}"
-    if not report["route"]:
-        return "there was nothing to restore."
-    checked = "verified" if report["verified"] else "not verified"
-    amount = f"{size(report['bytes_read'])} in {report['seconds']:.2f} s"
-    return f"{report['route']} of {amount}, {checked}."
+    with ThreadPoolExecutor(len(args.urls)) as pool:
+        reports = list(pool.map(ask, args.urls))
+    print(json.dumps(reports, indent=2) if args.json else "\n".join(status.table(reports)))
+    if errors := [str(report.get("error")) for report in reports if not report["ok"]]:
+        raise Error(" ".join(errors))
 
 
 def _ask(server: str, route: str, method: str, timeout: float) -> dict[str, Any]:
@@ -111,20 +122,20 @@ def _ask(server: str, route: str, method: str, timeout: float) -> dict[str, Any]
         except HTTPError as error:
             reply = error
         with reply:
-            status, body = reply.status, reply.read()
+            code, body = reply.status, reply.read()
     except TimeoutError:
         raise Error(f"{server} did not answer in {timeout:g} s; it may still finish.") from None
     except (OSError, HTTPException, ValueError) as error:
         cause = error.reason if isinstance(error, URLError) else error
         raise Error(f"{server} cannot be reached ({cause}); is the server running there?") from None
-    if status == 401:
+    if code == 401:
         problem = "refused the key in" if key else "needs a key; put it in"
         raise Error(f"{server} {problem} VLLM_API_KEY.")
-    if status == 404:
+    if code == 404:
         raise Error(f"{server} has no fastreload routes; start it with VLLM_PLUGINS=fastreload.")
     try:
         report: dict[str, Any] = json.loads(body)
         report["ok"]
     except (ValueError, LookupError, TypeError):
-        raise Error(f"{server} answered {status} with no report; check the address.") from None
+        raise Error(f"{server} answered {code} with no report; check the address.") from None
     return report

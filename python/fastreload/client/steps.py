@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import sys
 from collections.abc import Callable, Generator
+from functools import partial
 from typing import Any
 
 from fastreload.errors import WakeError
@@ -62,6 +63,17 @@ def wake_steps(llm: Any) -> Steps:
     report = yield from call(llm, "_fastreload_wake")
     yield from attempt(llm.wake_up)
     return report
+
+
+def reset_caches(engine: Any) -> Steps:
+    reset = partial(engine.reset_prefix_cache, reset_running_requests=True, reset_connector=True)
+    if not (yield from attempt(reset)):
+        raise WakeError(
+            "The engine could not drop what it has cached from the old weights, so nothing was "
+            "written; mend its KV connector, and try again."
+        )
+    yield from attempt(engine.reset_encoder_cache)
+    return {}
 
 
 def attempt(action: Callable[[], Any]) -> Generator[Callable[[], Any], Any, Any]:

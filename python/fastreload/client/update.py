@@ -9,7 +9,7 @@ from typing import Any
 from fastreload.checkpoint.names import WRAPPERS
 from fastreload.client import transport
 from fastreload.client.sources import Opened, Source, Weights
-from fastreload.client.steps import Steps, attempt, call, check_engine, run, run_async
+from fastreload.client.steps import Steps, attempt, call, check_engine, reset_caches, run, run_async
 from fastreload.errors import WakeError, sentence
 from fastreload.reports import Report
 from fastreload.restore import shared
@@ -82,7 +82,7 @@ def _steps(llm: Any, engine: Any, sources: list[Source], mode: str) -> Steps:
             can_drain = mode == "wait" and all(rank["valid"] for rank in begun["ranks"])
             if has_paused or can_drain or mode == "abort":
                 yield from attempt(lambda: engine.sleep(0, mode))
-            yield from _reset_caches(engine)
+            yield from reset_caches(engine)
             for number, each in enumerate(opened):
                 if number:
                     yield from step("next")
@@ -125,17 +125,6 @@ def _send(step: transport.Step, source: Opened, begun: Report) -> Steps:
         return transport.share(step, source.pairs, begun["staging_bytes"])
     limit = math.inf if source.is_held else begun["staging_bytes"]
     return transport.hand_over(step, source.pairs, limit, may_change=source.entries is None)
-
-
-def _reset_caches(engine: Any) -> Steps:
-    reset = partial(engine.reset_prefix_cache, reset_running_requests=True, reset_connector=True)
-    if not (yield from attempt(reset)):
-        raise WakeError(
-            "The engine could not drop what it has cached from the old weights, so nothing was "
-            "written; mend its KV connector, and repeat the update."
-        )
-    yield from attempt(engine.reset_encoder_cache)
-    return {}
 
 
 def _step(llm: Any, caller: list[str], step: str, **arguments: Any) -> Steps:

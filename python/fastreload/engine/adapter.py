@@ -10,6 +10,7 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
 
 from fastreload import device as devices
+from fastreload.engine import sharing
 from fastreload.engine.loader import limits_of
 from fastreload.engine.pool import Pool
 from fastreload.engine.support import LM_HEAD, LOADER, find
@@ -38,6 +39,8 @@ def load_model(stock: Stock, worker: Any, **arguments: Any) -> None:
     device = devices.choose(worker.device, limits_of(options, worker.vllm_config))
     adapter = Adapter(worker, find_modules(worker, pool, since_ns), pool, device.limits.threads)
     worker._fastreload = Controller(adapter, options, device)
+    if options.take_turns:
+        sharing.keep_room(worker, options)
 
 
 def compile_or_warm_up_model(stock: Stock, worker: Any) -> Any:

@@ -11,16 +11,19 @@ from typing import Any
 
 from fastreload.engine.switch import has_opted_in
 from fastreload.errors import WakeError
-from fastreload.reports import NOT_OPTED_IN
+from fastreload.reports import NOT_OPTED_IN, Sighting
 from fastreload.worker.engine import TAGS
 from fastreload.worker.extension import METHODS
 
 Stock = Callable[..., Any]
 
+#: A method for `collective_rpc` that the core answers itself, with a `Sighting`.
+OBSERVE = "_fastreload_observe"
 #: Calls that can leave a serving engine with half its weights.
 _WRITERS = (
     *("fastreload_reload", "_fastreload_update", "_fastreload_wake", "reload_weights"),
     *("start_weight_update", "start_draft_weight_update", "update_weights", "finish_weight_update"),
+    "_fastreload_roll_out",
 )
 _NOT_PAUSED = (
     "Data-parallel engines of an MoE model run each other's tokens, so their weights must not "
@@ -28,6 +31,8 @@ _NOT_PAUSED = (
 )
 #: Set on a core: whether the pause is ours to end, and the pauses that are still draining.
 _HELD, _DRAINING = "_fastreload_held", "_fastreload_draining"
+#: Set on an executor once a server observes it: each rank's status after the last change.
+_STATUSES = "_fastreload_statuses"
 
 
 def executor_sleep(stock: Stock, executor: Any, level: int = 1) -> None:
@@ -67,7 +72,9 @@ def pause_scheduler(stock: Stock, core: Any, mode: str = "abort", *args: Any, **
 def resume_scheduler(stock: Stock, core: Any) -> None:
     executor = core.model_executor
     if _is_ours(executor):
-        if why := _ask(executor, "_fastreload_resume"):
+        why = _ask(executor, "_fastreload_resume")
+        _follow_statuses(executor)
+        if why:
             raise WakeError(why)
         if executor.is_sleeping and hasattr(core, "ignore_start_dp_wave"):
             raise WakeError("The KV cache is asleep; call wake_up() first.")
@@ -109,7 +116,10 @@ def collective_rpc(stock: Stock, core: Any, method: Any, *args: Any, **kwargs: A
             return stock(core, method, *args, **kwargs)
         finally:
             _follow_weights(core)
+            _follow_statuses(core.model_executor)
 
+    if method == OBSERVE:
+        return [_observe(core, *args, **kwargs)]
     if method in _WRITERS and _is_ours(core.model_executor):
         return after_draining(write, core)
     # A method that the workers lack would leave the replies of all but one rank unread.
@@ -121,7 +131,7 @@ def collective_rpc(stock: Stock, core: Any, method: Any, *args: Any, **kwargs: A
 async def every_reply(
     stock: Stock, client: Any, method: Any, timeout: Any = None, args: Any = (), kwargs: Any = None
 ) -> Any:
-    if not (isinstance(method, str) and method in METHODS):
+    if not (isinstance(method, str) and (method in METHODS or method == OBSERVE)):
         return await stock(client, method, timeout, args, kwargs)
     call = ("collective_rpc", method, timeout, args, kwargs)
     return [rank for engine in await client.call_utility_all_async(*call) for rank in engine]
@@ -136,6 +146,26 @@ def _following_memory(executor: Any) -> Iterator[None]:
         kept.clear()
     finally:
         executor.sleeping_tags = kept.union(_ask(executor, "_fastreload_asleep"))
+        _follow_statuses(executor)
+
+
+def _observe(core: Any, timeout: Any, args: tuple[bool], kwargs: Any = None) -> Sighting:
+    """The one argument says whether to ask the workers. The first call always does."""
+    executor = core.model_executor
+    if args[0] or _STATUSES not in vars(executor):
+        vars(executor)[_STATUSES] = executor.collective_rpc("fastreload_status")
+    return Sighting(
+        is_paused=core.is_scheduler_paused(),
+        is_draining=bool(_draining(core)),
+        has_requests=bool(core.scheduler.running),
+        tags=sorted(executor.sleeping_tags),
+        ranks=vars(executor)[_STATUSES],
+    )
+
+
+def _follow_statuses(executor: Any) -> None:
+    if _STATUSES in vars(executor):
+        vars(executor)[_STATUSES] = executor.collective_rpc("fastreload_status")
 
 
 def _follow_weights(core: Any) -> None:

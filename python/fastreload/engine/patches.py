@@ -2,17 +2,18 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache, wraps
 from importlib import import_module
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
-from fastreload.engine import adapter, guard, support, switch
+from fastreload.engine import adapter, guard, sharing, support, switch
 from fastreload.errors import WakeError
 from fastreload.worker.extension import METHODS, WorkerExtension
 from fastreload.worker.ranks import Agreed
 
-#: Patched on one worker that has opted in. The other owners are classes, patched for all.
+#: Patched on one worker that has opted in. The other owners are patched for all.
 WORKER = "Worker"
 _ARGUMENTS = "vllm.engine.arg_utils:EngineArgs"
 _WRAPPER = "vllm.v1.worker.worker_base:WorkerWrapperBase"
@@ -36,7 +37,8 @@ def _init_device(stock: adapter.Stock, wrapper: Any) -> None:
         return
     worker._fastreload_options = options
     support.check_config(worker.vllm_config)
-    stock(wrapper)
+    with sharing.among_sleepers(worker) if options.take_turns else nullcontext():
+        stock(wrapper)
     support.check_release(worker)
     # vLLM stops reading replies at the first exception, so only the last rank may raise.
     # Under an external launcher, each rank has a caller of its own.
@@ -61,6 +63,8 @@ _IN_ORDER = "A sleep that is still draining would free the memory of a serving e
 PATCHES = [
     Patch(_ARGUMENTS, "create_engine_config", switch.create_engine_config,
           "Reads the environment once, into the configuration that every worker gets."),
+    Patch("vllm.plugins", "load_endpoint_plugins", sharing.load_endpoint_plugins,
+          "A server that sleeps by itself needs the routes, with or without `VLLM_PLUGINS`."),
     Patch(_WRAPPER, "init_device", _init_device,
           "Checks the set-up and patches the worker, since an extension may override nothing."),
     Patch(WORKER, "load_model", adapter.load_model, "Examines the models once they are loaded."),
@@ -78,6 +82,8 @@ PATCHES = [
     Patch(WORKER, "pin_lora", adapter.write_adapter, _ADAPTER),
     Patch(WORKER, "execute_model", adapter.execute_model,
           "The last guard, for a scheduler that was resumed behind the back of every other."),
+    Patch(_EXECUTOR, "__init__", switch.create_executor,
+          "An engine that takes turns must not outlive its server."),
     Patch(_EXECUTOR, "sleep", guard.executor_sleep, _FOLLOW),
     Patch(_EXECUTOR, "wake_up", guard.executor_wake_up, _FOLLOW),
     Patch(_CORE, "pause_scheduler", guard.pause_scheduler, _PAUSE),

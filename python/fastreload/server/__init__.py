@@ -1,1 +1,1 @@
-"""The routes and the metrics, in the API server's process."""
+"""The routes, the metrics, idling and turns, in the API server's process."""

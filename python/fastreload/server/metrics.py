@@ -1,58 +1,52 @@
-"""Adds the workers' totals to `/metrics`, which sees only the API server's own process."""
+"""Adds the workers' totals and the server's state to `/metrics`. A scrape calls no worker."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import suppress
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import generate_latest
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
+    HistogramMetricFamily,
     Metric,
     SummaryMetricFamily,
 )
 from prometheus_client.registry import Collector
 
-from fastreload.errors import WakeError
 from fastreload.reports import Report
+from fastreload.server.view import State
+from fastreload.server.visits import Reason
 
-#: A busy worker, as during a wake, delays a scrape this long at most. It gets the last totals.
-_PATIENCE_SECONDS = 1.0
 _STATES = ("valid", "discarded", "failed")
+_REASONS = [reason.value for reason in Reason]
+_MODEL = "model_name"
 #: Each operation, and the label that tells its kinds apart.
 _OPERATIONS = {"sleep": "level", "wake": "route", "reload": "route", "update": "route"}
 
 
+def attach(app: FastAPI, status: Callable[[], Awaitable[Report]]) -> None:
+    """Take the place of vLLM's route, and call it."""
+    routes = (vars(route) for route in app.routes)
+    stock = next(route["endpoint"] for route in routes if route.get("path") == "/metrics")
+
+    async def metrics(request: Request) -> Response:
+        report = await status()
+        theirs = await asyncio.to_thread(stock, request)
+        ours = generate_latest(Metrics(report)) if report["ok"] else b""
+        return Response(theirs.body + ours, media_type=theirs.headers["content-type"])
+
+    app.add_api_route("/metrics", metrics, methods=["GET"])
+
+
 class Metrics(Collector):
-    def __init__(self, status: Callable[[], Awaitable[Report]]) -> None:
-        self._status = status
-        self._ranks: list[Report] = []
-        self._refreshing: asyncio.Task[None] | None = None
-
-    def attach(self, app: FastAPI) -> None:
-        """Takes the place of vLLM's route, and calls it."""
-        routes = (vars(route) for route in app.routes)
-        stock = next(route["endpoint"] for route in routes if route.get("path") == "/metrics")
-
-        async def metrics(request: Request) -> Response:
-            if self._refreshing is None or self._refreshing.done():
-                self._refreshing = asyncio.create_task(self._refresh())
-            await asyncio.wait([self._refreshing], timeout=_PATIENCE_SECONDS)
-            theirs = await asyncio.to_thread(stock, request)
-            body = theirs.body + generate_latest(self)
-            return Response(body, media_type=theirs.headers["content-type"])
-
-        app.add_api_route("/metrics", metrics, methods=["GET"])
-
-    async def _refresh(self) -> None:
-        with suppress(WakeError):
-            self._ranks = (await self._status())["ranks"]
+    def __init__(self, status: Report) -> None:
+        self._status, self._ranks = status, status["ranks"]
 
     def collect(self) -> Iterator[Metric]:
-        if self._ranks:
-            yield from self._work()
-            yield from self._state()
+        yield from self._work()
+        yield from self._state()
+        yield from self._server()
 
     def _work(self) -> Iterator[Metric]:
         read = CounterMetricFamily(
@@ -85,5 +79,36 @@ class Metrics(Collector):
             for state in _STATES:
                 states.add_metric([role, state], state == worst)
         yield states
-        is_asleep = any(rank["asleep"] for rank in self._ranks)
+        is_asleep = self._status["asleep"]
         yield GaugeMetricFamily("fastreload_asleep", "1 while any memory is asleep.", is_asleep)
+
+    def _server(self) -> Iterator[Metric]:
+        server, state = self._status["server"], self._status["state"]
+        model = [server["model_name"]]
+        for name, text, label, always, counts in (
+            ("wakes", "Wakes.", "cause", ["request", "operator"], server["wakes"]),
+            ("sleeps", "Sleeps.", "cause", ["idle", "turn", "operator"], server["sleeps"]),
+            ("refused", "Requests refused.", "reason", _REASONS, server["refusals"]),
+        ):
+            counter = CounterMetricFamily(f"fastreload_{name}", text, labels=[_MODEL, label])
+            for kind, count in (dict.fromkeys(always, 0) | counts).items():
+                counter.add_metric([*model, kind], count)
+            yield counter
+        states = GaugeMetricFamily("fastreload_state", "1 for its state.", labels=[_MODEL, "state"])
+        for each in State:
+            states.add_metric([*model, each.value], each.value == state)
+        waits = HistogramMetricFamily(
+            "fastreload_wait_seconds", "Time that requests waited to be let in.", labels=[_MODEL]
+        )
+        waits.add_metric(model, list(server["waits"].items()), server["wait_seconds"])
+        yield from (states, waits)
+        gauge, total = GaugeMetricFamily, CounterMetricFamily
+        for family, name, text, value in (
+            (gauge, "waiting_requests", "Requests that wait to be let in.", server["waiting"]),
+            (gauge, "holds_turn", "1 while it has its turn.", server["turn"] == "holding"),
+            (total, "turns", "Turns that it has had.", server["turns"]),
+            (total, "turn_wait_seconds", "Time spent in the queue.", server["turn_wait_seconds"]),
+        ):
+            metric = family(f"fastreload_{name}", text, labels=[_MODEL])
+            metric.add_metric(model, value)
+            yield metric

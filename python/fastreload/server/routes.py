@@ -1,20 +1,27 @@
 """The `vllm.endpoint_plugins` entry point. Its routes lie under `/v1`, which `--api-key` guards."""
 
-import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+import os
+import secrets
+from functools import partial
 from typing import Annotated, Any, Literal
 
-from fastapi import FastAPI, Query, Response
+from fastapi import FastAPI, Query, Request, Response
 from fastapi.responses import JSONResponse
+from starlette.datastructures import Headers
 
-from fastreload.client.steps import Steps, call, run_async, wake_steps
-from fastreload.engine.switch import has_opted_in
-from fastreload.errors import WakeError, sentence
+from fastreload.engine import sharing
+from fastreload.engine.switch import has_opted_in, options_of
 from fastreload.reports import NOT_OPTED_IN, Report
-from fastreload.server.metrics import Metrics
+from fastreload.server import metrics
+from fastreload.server.control import Control
+from fastreload.server.engines import Engines
+from fastreload.server.gate import Desk, Entrance, Gate
+from fastreload.server.keeper import Keeper
+from fastreload.server.link import Guest, Host
+from fastreload.server.paths import PREFIX
+from fastreload.server.place import Place
 
-PREFIX = "/v1/fastreload"
+Mode = Literal["wait", "abort"]
 
 
 class Routes:
@@ -22,83 +29,79 @@ class Routes:
     required_tasks = None
 
     def __init__(self) -> None:
-        self._engine: Any = None
-        self._turn = asyncio.Lock()
-        #: The event loop keeps only weak references to its tasks.
-        self._running: set[asyncio.Task[Report]] = set()
-        self._metrics = Metrics(self._status)
+        self._entrance = Entrance()
 
     def attach_router(self, app: FastAPI) -> None:
-        app.add_api_route(f"{PREFIX}/sleep", self.sleep, methods=["POST"])
-        app.add_api_route(f"{PREFIX}/wake", self.wake, methods=["POST"])
-        app.add_api_route(f"{PREFIX}/prefetch", self.prefetch, methods=["POST"])
+        for route in (self.sleep, self.wake, self.reload, self.prefetch):
+            app.add_api_route(f"{PREFIX}/{route.__name__}", route, methods=["POST"])
         app.add_api_route(f"{PREFIX}/status", self.status, methods=["GET"])
-        self._metrics.attach(app)
+        metrics.attach(app, partial(self._ask, "metrics"))
+        app.add_middleware(Gate, entrance=self._entrance)
 
     async def init_state(self, engine_client: Any, state: Any, args: Any) -> None:
-        self._engine = engine_client
+        if engine_client is None or not has_opted_in(engine_client.vllm_config):
+            return
+        entrance = self._entrance
+        entrance.is_automatic = options_of(engine_client.vllm_config).is_automatic
+        if keys := [key for key in args.api_key or [os.environ.get("VLLM_API_KEY")] if key]:
+            entrance.has_key = partial(_has_key, keys)
+        entrance.desk = await self._open_desk(engine_client)
 
     async def sleep(
-        self,
-        level: Annotated[int, Query(ge=1, le=2)] = 2,
-        mode: Literal["wait", "abort"] = "wait",
+        self, level: Annotated[int, Query(ge=1, le=2)] = 2, mode: Mode = "wait"
     ) -> Response:
         """Free the GPU, once requests in flight have finished or been aborted."""
-        return await _answer(lambda: self._in_turn(_sleep_steps(self._engine, level, mode)))
+        return _answer(await self._ask("sleep", level, mode))
 
     async def wake(self) -> Response:
         """Bring back the weights that were there before the sleep, and serve again."""
-        return await _answer(lambda: self._in_turn(wake_steps(self._engine)))
+        return _answer(await self._ask("wake"))
+
+    async def reload(self, request: Request, mode: Mode = "wait") -> Response:
+        """Serve what the model's path holds now, once requests in flight have ended."""
+        # A caller who names a path must not be told that it was loaded.
+        if request.query_params.keys() - {"mode"} or (await request.body()).strip(b"{} \r\n"):
+            error = "reload takes only ?mode, and no path; point the model's path at the new files."
+            return JSONResponse(Report(ok=False, error=error), status_code=400)
+        return _answer(await self._ask("reload", mode=mode))
 
     async def prefetch(self) -> Response:
         """Start reading what the next wake needs into the page cache."""
-        steps = call(self._engine, "fastreload_prefetch")
-        return await _answer(lambda: self._run(steps))
+        return _answer(await self._ask("prefetch"))
 
     async def status(self) -> Response:
-        """Whether the engine is asleep, the weights' state, and the last report."""
-        return await _answer(self._status)
+        """The server's state, the weights' state, and the last report."""
+        return _answer(await self._ask("status"))
 
-    async def _status(self) -> Report:
-        return await self._run(call(self._engine, "fastreload_status"))
+    async def _ask(self, command: str, level: int = 2, mode: str = "wait") -> Report:
+        if not (desk := self._entrance.desk):
+            return Report(ok=False, error=NOT_OPTED_IN)
+        return await desk.ask(command, level, mode)
 
-    async def _run(self, steps: Steps) -> Report:
-        if not has_opted_in(self._engine.vllm_config):
-            raise WakeError(NOT_OPTED_IN)
-        return await run_async(steps)
-
-    async def _in_turn(self, steps: Steps) -> Report:
-        """One sleep or wake at a time, and each to its end, even if its client hangs up."""
-
-        async def run() -> Report:
-            async with self._turn:
-                return await self._run(steps)
-
-        task = asyncio.create_task(run())
-        self._running.add(task)
-        task.add_done_callback(self._running.discard)
-        return await asyncio.shield(task)
-
-
-def _sleep_steps(engine: Any, level: int, mode: str) -> Steps:
-    if not engine.model_config.enable_sleep_mode:
-        raise WakeError("This engine cannot sleep; start it with --enable-sleep-mode.")
-    was_paused = yield engine.is_sleeping
-    try:
-        # A paused engine may have no weights for its frozen requests to finish with.
-        yield lambda: engine.sleep(level, "abort" if was_paused else mode)
-    except Exception:
-        # A server that cannot sleep goes on serving, once whatever was freed is back.
-        if not was_paused:
-            with suppress(WakeError):  # The workers log it, and the status has it.
-                yield from wake_steps(engine)
-        raise
-    return (yield from call(engine, "fastreload_status"))
+    async def _open_desk(self, client: Any) -> Desk:
+        config = client.vllm_config
+        (number, count), options = sharing.api_servers(config), options_of(config)
+        if count > 1 and number > 0:
+            guest = Guest(sharing.server_id(config))
+            await guest.arrive()
+            return guest
+        engines = Engines(client)
+        place = Place(sharing.first_turn(config, options) if options.take_turns else None)
+        control = Control(engines, options, place, await engines.look())
+        keeper = Keeper(control, config.model_config.served_model_name)
+        if count > 1:
+            self._host = Host(keeper, guests=count - 1)
+            await self._host.listen(sharing.server_id(config))
+        else:
+            keeper.start()
+        return keeper
 
 
-async def _answer(action: Callable[[], Awaitable[Report]]) -> Response:
-    try:
-        return JSONResponse(await action())
-    except Exception as error:
-        report = (isinstance(error, WakeError) and error.report) or {}
-        return JSONResponse(report | {"ok": False, "error": sentence(error)}, status_code=500)
+def _answer(report: Report) -> Response:
+    return JSONResponse(report, status_code=200 if report["ok"] else 500)
+
+
+def _has_key(keys: list[str], headers: Headers) -> bool:
+    scheme, _, given = headers.get("Authorization", "").partition(" ")
+    matches = [secrets.compare_digest(given.encode(), key.encode()) for key in keys]
+    return scheme.lower() == "bearer" and any(matches)

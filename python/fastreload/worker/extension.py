@@ -52,6 +52,19 @@ class WorkerExtension:
         except Agreed as error:
             return self._fastreload.recorder.failure(str(error))
 
+    def _fastreload_check_roll_out(self) -> Report:
+        try:
+            reload.check_reload_weights(self._fastreload)
+        except Agreed as error:
+            self._fastreload.recorder.count_failure("reload", str(error))
+            return self._fastreload.recorder.failure(str(error))
+        return self._fastreload.recorder.report()
+
+    def _fastreload_roll_out(self) -> Report:
+        with suppress(Agreed):  # The last report has it.
+            reload.reload_weights(self._fastreload, None)
+        return Report(**self._fastreload.recorder.last or {})
+
     def _fastreload_update(self, step: str, caller: list[str], **arguments: Any) -> Report:
         return update.take(self._fastreload, update.Step(step), caller, arguments)
 

@@ -36,14 +36,14 @@ def reload_weights(controller: Controller, path: str | None) -> None:
     """Do what vLLM's `reload_weights` asks, for the drafter too unless only a target is new."""
     with controller.recorder.recording("reload") as outcome:
         controller.begin("reload_weights", path is None)
-        moved = _moved(controller, path)
-        paths: Paths = {Role.TARGET: moved}
-        if controller.engine.is_mtp and _holds_drafter(controller, moved):
-            target = controller.models[0].origin
-            paths[Role.DRAFT] = moved or (target.name if _has_parted(controller) else None)
-        elif not (moved or controller.engine.is_mtp) or _needs_drafter(controller):
-            paths[Role.DRAFT] = None
-        outcome.add(_from_disk(controller, paths, is_auto=True))
+        outcome.add(_from_disk(controller, _following(controller, path), is_auto=True))
+
+
+def check_reload_weights(controller: Controller) -> None:
+    """Raise if `reload_weights` would refuse what is on disk now, and write nothing."""
+    controller.begin("check_reload_weights")
+    paths = _following(controller, None)
+    controller.ranks.together(lambda: _jobs(controller, paths))
 
 
 def reload_by_vllm(controller: Controller, path: str | None, stock: Callable[[], None]) -> None:
@@ -72,6 +72,18 @@ def _from_disk(controller: Controller, paths: Paths, *, is_auto: bool) -> Outcom
         engine.set_checkpoint(moved[0])
     controller.saves.prepare()
     return outcome
+
+
+def _following(controller: Controller, path: str | None) -> Paths:
+    """Choose what `reload_weights` loads."""
+    moved = _moved(controller, path)
+    paths: Paths = {Role.TARGET: moved}
+    if controller.engine.is_mtp and _holds_drafter(controller, moved):
+        target = controller.models[0].origin
+        paths[Role.DRAFT] = moved or (target.name if _has_parted(controller) else None)
+    elif not (moved or controller.engine.is_mtp) or _needs_drafter(controller):
+        paths[Role.DRAFT] = None
+    return paths
 
 
 def _moved(controller: Controller, path: object) -> tuple[str, str | None] | None:

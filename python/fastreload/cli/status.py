@@ -1,0 +1,70 @@
+"""Puts servers' reports into words. A server of an earlier release has no `state` or `server`."""
+
+from typing import Any
+
+from fastreload.cli.output import printable, size
+
+_HEADLINES = {
+    "serving": "Awake.",
+    "draining": "Draining its requests.",
+    "paused": "Paused.",
+    "waking": "Waking.",
+    "failed": "Failed, and paused.",
+}
+_COLUMNS = ("SERVER", "MODEL", "STATE", "GPU", "DEVICES", "RUNNING", "WAITING", "LAST WAKE")
+#: Of a device's name. It is enough to tell UUIDs apart.
+_DEVICE_CHARACTERS = 12
+
+
+def lines(report: dict[str, Any]) -> list[str]:
+    server = report.get("server", {})
+    found = [_HEADLINES.get(_state(report)) or f"Asleep at level {report['level']}."]
+    for role, model in report["models"].items():
+        found.append(f"{role}: {model['state']}{', updated' * model['updated']}")
+    if server.get("turn"):
+        found.append(f"GPU: {_turn(server)}")
+    if report["last"]:
+        found.append(f"last: {described(report['last'])}")
+    if why := server.get("failure") or (not report["asleep"] and report["refusal"]):
+        found.append(f"paused: {why}")
+    return found
+
+
+def table(reports: list[dict[str, Any]]) -> list[str]:
+    rows = [_COLUMNS, *(tuple(printable(str(cell)) for cell in _row(each)) for each in reports)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def described(report: dict[str, Any]) -> str:
+    if not report["ok"]:
+        return f"failed. {report['error']}"
+    if not report["route"]:
+        return "there was nothing to restore."
+    checked = "verified" if report["verified"] else "not verified"
+    amount = f"{size(report['bytes_read'])} in {report['seconds']:.2f} s"
+    return f"{report['route']} of {amount}, {checked}."
+
+
+def _row(report: dict[str, Any]) -> list[object]:
+    if not report["ok"]:
+        return [report["url"], "-", "no status", *"-" * (len(_COLUMNS) - 3)]
+    server, last = report.get("server", {}), report["last"]
+    devices = ",".join(name[:_DEVICE_CHARACTERS] for name in server.get("devices", ()))
+    # Without turns, a server holds its device whenever it has memory there.
+    gpu = _turn(server) if server.get("turn") else "holds it" if report["mapped"] else "-"
+    return [
+        *(report["url"], server.get("model_name", "-"), _state(report), gpu, devices or "-"),
+        *("-" if server.get(key) is None else server[key] for key in ("in_flight", "waiting")),
+        "-" if not last else f"{last['seconds']:.2f} s" if last["ok"] else "failed",
+    ]
+
+
+def _state(report: dict[str, Any]) -> str:
+    return str(report.get("state") or ("asleep" if report["asleep"] else "serving"))
+
+
+def _turn(server: dict[str, Any]) -> str:
+    if server["turn"] == "waiting" and server["ahead"]:
+        return f"waits behind {', '.join(server['ahead'])}"
+    return {"holding": "holds it", "waiting": "is next"}.get(server["turn"], "-")

@@ -1,0 +1,310 @@
+"""The one keeper of a server decides when it sleeps and wakes, and which requests it lets in."""
+
+import asyncio
+import logging
+import re
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from fastreload.client.steps import merged
+from fastreload.errors import WakeError, sentence
+from fastreload.machine import available_bytes
+from fastreload.reports import Report, ServerReport
+from fastreload.server.control import Cause, Control
+from fastreload.server.view import State
+from fastreload.server.visits import Leave, Reason, Visit
+
+logger = logging.getLogger("vllm.fastreload")
+
+T = TypeVar("T")
+
+#: An engine that is busy delays a status or a scrape this long at most. They get the last known.
+_PATIENCE_SECONDS = 1.0
+#: The pause after a failed sleep or wake doubles from the first of these to the second.
+_BACK_OFF_SECONDS = (0.25, 4.0)
+_SLEEP_BACK_OFF_SECONDS = 30.0
+#: As torch, vLLM's allocator and the CUDA driver each put it.
+_OUT_OF_MEMORY = re.compile("out.?of.?memory", re.IGNORECASE)
+
+
+class Keeper:
+    def __init__(self, control: Control, model_name: str) -> None:
+        self._control, self._model_name = control, model_name
+        self._options, self._lobby, self._place = control.options, control.lobby, control.place
+        self._loop = asyncio.get_running_loop()
+        self._back_off = self._wake_at = self._sleep_at = 0.0
+        #: The looks in progress, by whether they ask the workers.
+        self._looks: dict[bool, asyncio.Task[None]] = {}
+        #: The event loop keeps only weak references to its tasks.
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def start(self) -> None:
+        """Begin to sleep and wake unasked, if the options say so."""
+        if self._options.is_automatic:
+            self._control.note_wake(None)
+            self._spawn(self._keep())
+
+    # What the routes call.
+
+    async def ask(self, command: str, level: int = 2, mode: str = "wait") -> Report:
+        """Carry out a command to its end, even if its caller hangs up. A failure is a report."""
+        control = self._control
+        commands: dict[str, Callable[[], Awaitable[Report]]] = {
+            "sleep": partial(self._sleep, level, mode),
+            "wake": self._wake,
+            "reload": partial(self._reload, mode),
+            "prefetch": control.engines.prefetch,
+            "status": partial(self._status, asks_workers=True),
+            "metrics": partial(self._status, asks_workers=False),
+        }
+
+        async def run() -> Report:
+            try:
+                report = await commands[command]()
+            except Exception as error:
+                report = (isinstance(error, WakeError) and error.report) or Report()
+                report = report | Report(ok=False, error=sentence(error))
+            return report | Report(state=control.state.value)
+
+        return await asyncio.shield(self._spawn(run()))
+
+    async def enter(self, visit: Visit) -> Leave:
+        """Return once the call may go on to vLLM, or raise `Refused`."""
+        if visit in (Visit.SLEEP, Visit.ABORT_AND_SLEEP, Visit.WAKE):
+            return await self._stand_aside(visit)
+        control, lobby, is_keyed = self._control, self._lobby, visit is not Visit.KEYLESS
+        is_free = visit is Visit.CONTROL and (control.is_held or not self._options.is_automatic)
+        if is_free or (control.state is State.SERVING and not control.is_held):
+            lobby.enter(is_keyed=is_keyed)
+        elif control.is_held:
+            raise lobby.refusal(Reason.OPERATOR, control.why_held())
+        elif not is_keyed:
+            raise lobby.refusal(Reason.KEYLESS, "Only a request with the API key wakes the server.")
+        elif lobby.waiting >= self._options.max_waiting:
+            text = f"{lobby.waiting} requests are already waiting for the model. {self._why_not()}"
+            raise lobby.refusal(Reason.FULL, text)
+        else:
+            control.changed.set()
+            await lobby.wait(self._options.wait_seconds, self._why_not)
+
+        async def leave(_: bool) -> None:
+            try:
+                if visit is Visit.CONTROL:
+                    control.cause = control.cause if control.phase else Cause.OPERATOR
+                    with suppress(WakeError):  # The call itself has met the same error.
+                        await control.look()
+            finally:
+                lobby.leave(is_keyed=is_keyed)
+                if control.phase is State.DRAINING:
+                    control.changed.set()
+
+        return leave
+
+    # An operator's commands.
+
+    async def _sleep(self, level: int, mode: str) -> Report:
+        async with self._control.changing(mode):
+            await self._control.sleep(level, Cause.OPERATOR)
+        return self._report()
+
+    async def _wake(self) -> Report:
+        deadline = self._loop.time() + self._options.wait_seconds
+        async with self._control.changing():
+            while True:
+                try:
+                    return await self._control.wake(Cause.OPERATOR)
+                except WakeError as error:
+                    is_worth_it = self._options.is_automatic and _OUT_OF_MEMORY.search(str(error))
+                    if not is_worth_it or self._loop.time() >= deadline:
+                        raise
+                self._control.view = await self._control.engines.look()
+                if self._control.view.is_off_device:
+                    self._place.leave()
+                await asyncio.sleep(self._longer_back_off())
+
+    async def _reload(self, mode: str) -> Report:
+        # A checkpoint that will be refused must not abort requests on behalf of an earlier call.
+        if mode == "abort" and self._control.view.state is State.SERVING:
+            await self._control.engines.check_reload()
+        async with self._control.changing(mode):
+            return await self._control.reload()
+
+    async def _status(self, *, asks_workers: bool) -> Report:
+        control = self._control
+        if control.state is not State.WAKING:
+            look = self._looks.get(asks_workers)
+            if not look or look.done():
+                look = self._spawn(control.look(asks_workers=asks_workers))
+                self._looks[asks_workers] = look
+            await asyncio.wait([look], timeout=_PATIENCE_SECONDS)
+            if look.done():
+                look.result()
+        return self._report()
+
+    async def _stand_aside(self, visit: Visit) -> Leave:
+        """Let an operator's call on vLLM's own `/sleep` or `/wake_up` through."""
+        control = self._control
+        goal = State.SERVING if visit is Visit.WAKE else State.ASLEEP
+        if self._options.is_automatic:
+            mode = "abort" if visit is Visit.ABORT_AND_SLEEP else "wait"
+            async with control.changing(mode):
+                if visit is Visit.WAKE:
+                    await self._place.take(self._loop.time() + self._options.wait_seconds)
+                else:
+                    control.hold()
+                control.outside[goal] += 1
+        else:
+            control.outside[goal] += 1
+        was, control.cause = control.view, Cause.OPERATOR
+        control.log_change()
+
+        async def leave(is_ok: bool) -> None:
+            if not is_ok and visit is Visit.WAKE and self._place.is_shared and was.is_off_device:
+                await control.give_back(was.level)
+            with suppress(WakeError):  # The call itself has met the same error.
+                control.view = await control.engines.look()
+            control.outside[goal] -= 1
+            if is_ok and goal is State.ASLEEP:
+                control.failure = None
+                control.sleeps[Cause.OPERATOR.value] += (
+                    control.view.is_off_device and not was.is_off_device
+                )
+            elif control.view.state is State.SERVING and was.state is not State.SERVING:
+                control.note_wake(None if was.state is State.PAUSED else Cause.OPERATOR)
+            with suppress(WakeError):
+                await control.look()
+
+        return leave
+
+    # What the keeper does unasked.
+
+    async def _keep(self) -> None:
+        control = self._control
+        while not control.engines.are_dead:
+            async with control.order:
+                control.changed.clear()
+                try:
+                    seconds = await self._step()
+                except Exception as error:
+                    logger.exception("fastreload could not sleep or wake the server.")
+                    self._lobby.refuse_all(Reason.FAILED, sentence(error))
+                    seconds = _BACK_OFF_SECONDS[1]
+            timer = None if seconds is None else self._loop.call_later(seconds, control.changed.set)
+            await control.changed.wait()
+            if timer:
+                timer.cancel()
+        control.is_held, control.failure = True, "Its engine has died."
+        self._lobby.refuse_all(Reason.FAILED, control.why_held())
+        self._place.leave()
+
+    async def _step(self) -> float | None:
+        """Do what is due, and return how soon something may be, if nothing else happens."""
+        control, lobby = self._control, self._lobby
+        if control.state is State.SERVING:
+            return await self._sleep_if_due()
+        if control.is_held or any(control.outside.values()):
+            is_wanted = False
+        else:
+            is_wanted = lobby.wants_wake or lobby.waiting > 0
+        if is_wanted:
+            return await self._wake_if_due()
+        if self._place.is_waiting:
+            self._place.leave()
+        return None
+
+    async def _sleep_if_due(self) -> float | None:
+        control, lobby, now = self._control, self._lobby, self._loop.time()
+        idle_seconds = self._options.idle_seconds or float("inf")
+        idle_in = idle_seconds if lobby.keyed else lobby.last_used + idle_seconds - now
+        may_yield = not lobby.keyed or now >= control.woke_at + self._options.turn_seconds
+        if now < self._sleep_at:
+            return self._sleep_at - now
+        if any(control.outside.values()):
+            return None
+        if may_yield and self._place.is_wanted():
+            await self._sleep_unasked(Cause.TURN)
+        elif idle_in <= 0:
+            await self._sleep_unasked(Cause.IDLE)
+        else:
+            return min(idle_in, 2 * self._place.poll_seconds) if self._place.is_shared else idle_in
+        return 0
+
+    async def _sleep_unasked(self, cause: Cause) -> None:
+        control = self._control
+        is_room = control.view.weight_bytes < available_bytes() // 2
+        # A server that cannot save its weights must still let the others have their turn.
+        for level in (2, 1) if cause is Cause.TURN and is_room else (2,):
+            async with control.in_order():
+                try:
+                    if control.view.state is State.SERVING:
+                        await control.sleep(level, cause)
+                    return
+                except WakeError as error:
+                    logger.error("fastreload could not sleep at level %d: %s", level, error)
+        self._sleep_at = self._loop.time() + _SLEEP_BACK_OFF_SECONDS
+
+    async def _wake_if_due(self) -> float | None:
+        control, lobby, place = self._control, self._lobby, self._place
+        if (early := self._wake_at - self._loop.time()) > 0:
+            return early
+        was_waiting = place.is_waiting
+        if not place.ask():
+            if not was_waiting:
+                with suppress(WakeError):  # The wake will say what is wrong with the files.
+                    await control.engines.prefetch()
+            return place.poll_seconds
+        lobby.wants_wake = False
+        control.enter(State.WAKING, Cause.REQUEST)
+        try:
+            async with control.in_order():
+                await control.wake(Cause.REQUEST)
+            self._back_off = 0.0
+        except WakeError as error:
+            self._wake_at = self._loop.time() + self._longer_back_off()
+            # Whoever holds the memory may give it up, so those requests go on waiting.
+            if not _OUT_OF_MEMORY.search(str(error)):
+                lobby.refuse_all(Reason.FAILED, f"The model could not be woken: {error}")
+        return 0
+
+    def _longer_back_off(self) -> float:
+        least, most = _BACK_OFF_SECONDS
+        self._back_off = min(max(2 * self._back_off, least), most)
+        return self._back_off
+
+    # What it says.
+
+    def _why_not(self) -> str:
+        control = self._control
+        if control.failure:
+            return f"Its last wake failed: {control.failure}"
+        return self._place.why_waiting() or f"The server is {control.state.value}."
+
+    def _report(self) -> Report:
+        control, lobby, place = self._control, self._lobby, self._place
+        server = ServerReport(
+            model_name=self._model_name,
+            cause=control.cause.value,
+            failure=control.failure or control.view.failure,
+            waiting=lobby.waiting,
+            in_flight=lobby.in_flight if self._options.is_automatic else None,
+            turn=place.name,
+            devices=place.devices,
+            ahead=place.ahead(),
+            sleeps=dict(control.sleeps),
+            wakes=dict(control.wakes),
+            refusals=dict(lobby.refusals),
+            waits=dict(lobby.waits),
+            wait_seconds=lobby.wait_seconds,
+            turns=place.turns,
+            turn_wait_seconds=place.wait_seconds,
+        )
+        is_asleep = any(engine["tags"] for engine in control.view.engines)
+        return merged(control.view.ranks) | Report(asleep=is_asleep, server=server)
+
+    def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task

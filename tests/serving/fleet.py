@@ -1,0 +1,84 @@
+"""Three real servers on a device that holds only one, behind nginx, and their OpenAI client."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import openai
+from serving.server import KEY, MTP, Server, counting, free_port
+
+ROOT = Path(__file__).parents[2]
+#: The names of `examples/nginx.conf`, each with its kind of model, its step and its flags.
+MODELS = {
+    "chat": ("mtp", 1, MTP),
+    "code": ("dense", 2, ["--tensor-parallel-size", "2"]),
+    "math": ("dense", 3, []),
+}
+DEVICE_BYTES = 128 << 20
+
+
+class Fleet:
+    def __init__(self, stack, folder, models, env):
+        self._stack, self._folder, self.servers = stack, folder, {}
+        self._env = env | {"FASTRELOAD": "1", "FASTRELOAD_TAKE_TURNS": "1"}
+        self._env |= {"FASTRELOAD_TURN_SECONDS": "1", "FASTRELOAD_CACHE_DIR": str(folder / "cache")}
+        self._env |= {"FASTRELOAD_CPU_MEMORY": str(DEVICE_BYTES), "PYTHONPATH": str(ROOT / "tests")}
+        # The stand-in device lives there, and a socket's path must be short.
+        self.scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        self._env["TMPDIR"] = str(self.scratch)
+        for name, (kind, step, _) in MODELS.items():
+            counting(kind, models, folder / name, step)
+            self.start(name)
+        port = self._start_proxy()
+        for server in self.servers.values():
+            server.wait()
+        self.client = openai.OpenAI(
+            base_url=f"http://127.0.0.1:{port}/v1", api_key=KEY, max_retries=0, timeout=300
+        )
+
+    def start(self, name):
+        port = self.servers[name].port if name in self.servers else None
+        flags = ["--served-model-name", name, "--worker-cls", "serving.greedy.Worker"]
+        flags += ["--chat-template", "{% for m in messages %}{{ m.content }} {% endfor %}"]
+        server = Server(self._folder / name, [*flags, *MODELS[name][2]], self._env, port)
+        self.servers[name] = server
+        self._stack.callback(server.close)
+
+    def stream(self, name, start, tokens):
+        message = {"role": "user", "content": f"10 11 {start}"}
+        return self.client.chat.completions.create(
+            model=name, messages=[message], max_tokens=tokens, temperature=0, stream=True
+        )
+
+    def check(self, name, start=12, tokens=3, is_streaming=False):
+        """Asks a model to count, and compares its answer."""
+        if is_streaming:
+            chunks = self.stream(name, start, tokens)
+            text = " ".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+        else:
+            answer = self.client.completions.create(
+                model=name, prompt=f"10 11 {start}", max_tokens=tokens, temperature=0
+            )
+            text = answer.choices[0].text
+        step = MODELS[name][1]
+        assert text.split() == [str(start + step * n) for n in range(1, tokens + 1)]
+
+    def footprint(self):
+        """Returns the servers' private memory and their open files."""
+        processes = [each for server in self.servers.values() for each in server.processes()]
+        return sum(p.memory_full_info().uss for p in processes), sum(p.num_fds() for p in processes)
+
+    def _start_proxy(self):
+        port, text = free_port(), (ROOT / "examples" / "nginx.conf").read_text()
+        ports = [port, *(server.port for server in self.servers.values())]
+        for number, each in enumerate(ports):
+            text = text.replace(f":800{number};", f":{each};")
+        (self._folder / "nginx.conf").write_text(text)
+        nginx = shutil.which("nginx", path=f"{ROOT / '.tools' / 'bin'}:{os.environ['PATH']}")
+        assert nginx, "Run scripts/get-nginx."
+        proxy = subprocess.Popen([nginx, "-p", self._folder, "-e", "stderr", "-c", "nginx.conf"])
+        self._stack.callback(proxy.wait)
+        self._stack.callback(proxy.terminate)
+        return port

@@ -1,0 +1,119 @@
+"""A real server that idles: two API servers, and two data-parallel engines of an MoE model."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+from fastreload.cli import main
+from serving.server import KEY, Server, counting, until
+
+
+@pytest.fixture(scope="module")
+def started(tmp_path_factory, models, engine_env):
+    folder = tmp_path_factory.mktemp("idle")
+    for step in (1, 2):
+        counting("moe", models, folder / f"step-{step}", step)
+    (folder / "current").symlink_to("step-1")
+    env = engine_env | {"FASTRELOAD": "1", "FASTRELOAD_IDLE_SECONDS": "2"}
+    env |= {"VLLM_SERVER_DEV_MODE": "1", "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "900"}
+    flags = ["--data-parallel-size", "2", "--api-server-count", "2", "--served-model-name", "m"]
+    with closing(Server(folder / "current", flags, env)) as server:
+        server.wait()
+        yield server, server.connect_to_each(2)
+
+
+@pytest.fixture(params=[0, 1])
+def server(request, started):
+    """Its calls all go to one of the API servers."""
+    server, sessions = started
+    yield server.through(sessions[request.param])
+    assert server.do("wake")["ok"]
+
+
+def fall_asleep(server):
+    until(lambda: server.do("status")["state"] == "asleep")
+
+
+def counts(server):
+    return server.complete(2).json()["choices"][0]["text"].split()
+
+
+def point(server, target):
+    server.model.unlink()
+    server.model.symlink_to(target)
+
+
+def test_only_an_inference_request_with_the_key_wakes_it(server, started):
+    fall_asleep(server)
+    wakes, body = server.metric("fastreload_wakes_total"), {"prompt": "10 11"}
+    assert all(server.get(path).ok for path in ("/health", "/v1/models", "/metrics", "/version"))
+    assert server.post("/tokenize", json=body).ok
+    for path in ("/v1/completions", "/invocations"):
+        assert server.request("POST", path, key="wrong", json=body).status_code == 401
+    assert server.metric("fastreload_state", model_name="m", state="asleep") == 1
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(counts, [server, *[started[0]] * 3])) == [["13", "14"]] * 4
+    assert server.metric("fastreload_wakes_total") == wakes + 1
+    assert server.metric("fastreload_wait_seconds_sum", model_name="m") > 0
+
+
+@pytest.mark.parametrize(
+    ("stop", "state", "start"),
+    [
+        ("/v1/fastreload/sleep", "asleep", "/v1/fastreload/wake"),
+        ("/sleep?level=1", "asleep", "/wake_up"),
+        ("/pause", "paused", "/resume"),
+    ],
+)
+def test_an_operators_stop_holds_on_every_api_server(server, started, stop, state, start):
+    assert server.post(stop).ok
+    for each in map(started[0].through, started[1]):
+        reply = each.complete(2)
+        assert (reply.status_code, each.do("status")["state"]) == (503, state)
+        assert "operator" in reply.json()["error"]["message"] and reply.headers["Retry-After"]
+    assert server.post(start).ok and counts(server) == ["13", "14"]
+
+
+def test_an_abort_overtakes_a_sleep_that_another_api_server_waits_for(server, started):
+    other = next(s for s in started[1] if s is not server.session)
+    lines = started[0].complete(490, stream=True).iter_lines(chunk_size=1)
+    next(lines)
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(started[0].through(other).do, "sleep")
+        until(lambda: server.do("status")["state"] == "draining")
+        assert server.do("sleep?mode=abort")["asleep"] and waiting.result()["asleep"]
+    *_, last, _ = filter(None, lines)
+    assert json.loads(last.removeprefix(b"data: "))["choices"][0]["finish_reason"] == "abort"
+
+
+def test_a_reload_follows_a_link_anew_awake_or_asleep(server, monkeypatch, capsys):
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
+    assert counts(server) == ["13", "14"]
+    point(server, "step-2")
+    assert main(["reload", server.url]) == 0 and "and serving" in capsys.readouterr().out
+    assert counts(server) == ["14", "16"]
+    fall_asleep(server)
+    point(server, "step-1")
+    assert counts(server) == ["14", "16"]
+    fall_asleep(server)
+    assert server.do("reload")["state"] == "serving" and counts(server) == ["13", "14"]
+
+
+@pytest.mark.parametrize("damage", ["is cut off", "another 'rms_norm_eps'"])
+def test_a_bad_checkpoint_is_refused_while_the_old_one_serves(started, tmp_path, damage):
+    server = started[0]
+    bad = shutil.copytree(server.model.with_name("step-2"), tmp_path / "bad")
+    if damage == "is cut off":
+        (bad / "model.safetensors").write_bytes((bad / "model.safetensors").read_bytes()[:-9])
+    else:
+        config = json.loads((bad / "config.json").read_text())
+        (bad / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.5}))
+    point(server, bad)
+    with ThreadPoolExecutor() as pool:
+        request = pool.submit(counts, server)
+        reply = server.post("/v1/fastreload/reload?mode=abort")
+    point(server, "step-1")
+    assert reply.status_code == 500 and damage in reply.json()["error"]
+    assert request.result() == counts(server) == ["13", "14"]

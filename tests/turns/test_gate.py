@@ -1,0 +1,125 @@
+"""Which HTTP calls wake a server, and what their clients can and cannot hold up."""
+
+import asyncio
+import json
+from asyncio import ensure_future, sleep
+
+import pytest
+from fastapi import FastAPI, Request, WebSocket
+from fastapi.responses import StreamingResponse
+from fastreload.server.gate import Entrance, Gate
+from fastreload.server.link import Guest, Host
+from turns.fake import Server
+
+
+class Client:
+    def __init__(self, app, path, method="POST", parts=(b"{}",), is_whole=True, key=True):
+        self.inbox, self.sent, self.is_reading = asyncio.Queue(), [], asyncio.Event()
+        self.is_reading.set()
+        for number, part in enumerate(parts, 1):
+            more = number < len(parts) or not is_whole
+            self.inbox.put_nowait({"type": "http.request", "body": part, "more_body": more})
+        scope = {"type": "http", "method": method, "path": path, "query_string": b""}
+        if method is None:
+            scope["type"] = "websocket"
+            self.inbox.put_nowait({"type": "websocket.connect"})
+        scope["headers"] = [(b"key", b"1")] * key
+        self.task = ensure_future(app(scope, self.inbox.get, self._send))
+
+    async def _send(self, message):
+        await self.is_reading.wait()
+        self.sent.append(message)
+
+    async def reply(self):
+        await self.task
+        return self.sent[0]["status"], b"".join(each["body"] for each in self.sent[1:])
+
+
+@pytest.fixture(params=["first API server", "another"])
+def sleeper(request, tmp_path):
+    async def start(**options):
+        server, app = await Server.start(tmp_path, "a", idle_seconds=10, **options), FastAPI()
+        desk = server.keeper
+        if request.param == "another":
+            server.host, desk = Host(desk, guests=2), Guest(tmp_path.name + str(id(app)))
+            await server.host.listen(tmp_path.name + str(id(app)))
+            await desk.arrive()
+
+        async def echo(request: Request):
+            async def parts(body):
+                yield body
+
+            return StreamingResponse(parts(await request.body()))
+
+        async def talk(socket: WebSocket):
+            await socket.accept()
+            await socket.send_text(await socket.receive_text())
+
+        for path in ("/v1/completions", "/new", "/tokenize", "/v1/a/render", "/collective_rpc"):
+            app.add_api_route(path, echo, methods=["GET", "POST"])
+        app.add_api_websocket_route("/v1/realtime", talk)
+        app.add_middleware(Gate, entrance=Entrance(desk, True, lambda headers: "key" in headers))
+        await sleep(11)
+        return server, app
+
+    return start
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/new", "/collective_rpc"])
+async def test_a_post_wakes_the_server_and_arrives_whole(sleeper, path):
+    server, app = await sleeper()
+    assert await Client(app, path, parts=[b"[1,", b"2]"]).reply() == (200, b"[1,2]")
+    assert (server.state, server.control.lobby.in_flight) == ("serving", 0)
+
+
+async def test_a_websocket_wakes_it_and_keeps_it_awake(sleeper):
+    server, app = await sleeper()
+    client = Client(app, "/v1/realtime", None, parts=())
+    await sleep(60)
+    assert server.state == "serving"
+    client.inbox.put_nowait({"type": "websocket.receive", "text": "hello"})
+    await client.task
+    assert client.sent[-1]["text"] == "hello"
+
+
+async def test_what_needs_no_weights_leaves_it_asleep(sleeper):
+    server, app = await sleeper()
+    status = [b'{"method": "fastreload_status"}']
+    clients = [Client(app, "/v1/completions", "GET"), Client(app, "/collective_rpc", parts=status)]
+    clients += [Client(app, path) for path in ("/tokenize", "/v1/a/render", "/nowhere")]
+    clients += [Client(app, "/new", key=False)]
+    assert [(await each.reply())[0] for each in clients] == [200, 200, 200, 200, 404, 401]
+    assert server.engines.calls == ["sleep 2"]
+
+
+async def test_a_refusal_is_an_openai_error_that_says_when_to_retry(sleeper):
+    server, app = await sleeper()
+    server.engines.faults["wake"] = "The file is cut off."
+    client = Client(app, "/v1/completions")
+    status, body = await client.reply()
+    error = json.loads(body)["error"]
+    assert (status, error["code"]) == (503, 503) and "is cut off" in error["message"]
+    assert int(dict(client.sent[0]["headers"])[b"retry-after"]) > 0
+
+
+async def test_a_client_that_hangs_up_gives_up_its_place(sleeper):
+    server, app = await sleeper()
+    client = Client(app, "/v1/completions")
+    await sleep(0.5)
+    assert server.control.lobby.waiting == 1
+    client.inbox.put_nowait({"type": "http.disconnect"})
+    await sleep(0.1)
+    assert (server.control.lobby.waiting, client.task.done(), client.sent) == (0, True, [])
+    await sleep(12)
+    assert server.state == "asleep"
+
+
+async def test_a_client_that_stalls_cannot_hold_the_device(sleeper):
+    server, app = await sleeper()
+    writer = Client(app, "/v1/completions", is_whole=False)
+    reader = Client(app, "/v1/completions")
+    reader.is_reading.clear()
+    await sleep(25)
+    assert server.engines.calls == ["sleep 2", "wake", "sleep 2"] and not writer.task.done()
+    reader.is_reading.set()
+    assert (await reader.reply(), server.control.lobby.in_flight) == ((200, b"{}"), 0)
