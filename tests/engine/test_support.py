@@ -91,4 +91,6 @@ def test_the_start_up_check_covers_every_attribute_that_the_code_uses():
     used = {(owner, name) for owner, name in used if owner in support.OWNERS}
     ours = {("worker", "_fastreload"), ("worker", "_fastreload_options")}
     ours |= {("loader", "origin"), ("core", "may_be_intact")}
+    # Only a worker that sizes its KV cache from the device has it.
+    ours |= {("worker", "requested_memory")}
     assert len(used) > 50 and used - checked == ours

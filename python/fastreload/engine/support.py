@@ -39,13 +39,16 @@ NEEDS = {
     "0.32": {
         "worker": "device rank vllm_config load_config model_config parallel_config model_runner "
         "get_model get_draft_model synchronize_device sleep wake_up sleep_mode_backend "
+        "cache_config local_rank "
         "_weight_update_active _weight_update_is_draft weight_transfer_engine "
         "model_config.sleep_preserve_parameter_names",
         "runner": "reset_encoder_cache reset_mm_cache",
         "parallel": "data_parallel_index data_parallel_size_local local_world_size "
         "tensor_parallel_size pipeline_parallel_size prefill_context_parallel_size "
         "enable_expert_parallel enable_eplb enable_elastic_ep data_parallel_size "
-        "distributed_executor_backend",
+        "distributed_executor_backend data_parallel_backend data_parallel_external_lb "
+        "data_parallel_hybrid_lb nnodes world_size assigned_physical_gpu_ids "
+        "_api_process_rank _api_process_count",
         "layerwise": "_get_original_loader get_layerwise_info initialize_layerwise_reload "
         "finalize_layerwise_reload",
         "parallel_state": "get_tp_group get_pp_group get_pcp_group get_dp_group",
