@@ -153,6 +153,8 @@ class Plan:
     def stream(self, staging: Staging, threads: int, direct: bool = True) -> Stream:
         """Gather the pieces into staging, in storage order."""
     def prefetch(self) -> Prefetch: ...
+    def compact(self) -> Prefetch:
+        """Move what the page cache has of its ranges into huge pages, which replay faster."""
 
 @final
 class Ring:

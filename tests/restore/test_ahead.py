@@ -1,10 +1,12 @@
 """A snapshot can be sized beforehand, called off, and taken with no file written."""
 
 import os
+import time
 from threading import Event
 
 import pytest
 from fastreload import _core
+from fastreload.bench import machine
 from fastreload.device import saving
 from fastreload.restore.snapshot import Stopped, Verbatim, estimate, restore, take
 from fastreload.restore.storages import Storages
@@ -34,6 +36,22 @@ class Model:
 @pytest.fixture
 def model(tmp_path, host):
     return Model(tmp_path, host)
+
+
+@pytest.mark.parametrize("mode", ["warm", "cold"])
+def test_compacting_reads_nothing_and_changes_no_byte(tmp_path, host, mode):
+    tensors = {"a": noise(20 * CHUNK + 1, 1), "b": noise(19 * CHUNK, 2)}
+    path, storages = write(tmp_path / "model.safetensors", tensors), Storages(tensors.items())
+    verbatim = Verbatim(opened(path), whole(tensors), tensors, storages, host)
+    taken = take(storages, host.digests(storages.data), verbatim, None, CACHE)
+    machine.set_cache([path], "cold")
+    machine.set_cache([path], mode)
+    compaction = taken.plan.compact()
+    while not compaction.is_done():
+        time.sleep(0.001)
+    assert machine.cached_share([path]) == (mode == "warm")
+    destroy(tensors)
+    assert restore([taken], host).problems == [None]
 
 
 @pytest.mark.parametrize("labels", [CACHE, UPDATES], ids=["cache", "updates"])

@@ -101,8 +101,10 @@ class Marks:
         padding.reset(skip={*spared, *written})
         # In host memory this is the first touch of each page, which costs as much as a wake.
         empty = [(storages.data[n].is_cpu, slots) for n, slots in self._slots if n not in written]
+        # The threads share one iterator, since a future for each storage costs more than its marks.
+        on_host = iter([slots for is_on_host, slots in empty if is_on_host])
         with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(_Slots.fill, (slots for is_on_host, slots in empty if is_on_host)))
+            list(pool.map(lambda _: list(map(_Slots.fill, on_host)), range(threads)))
         for is_on_host, slots in empty:
             if not is_on_host:
                 slots.fill()

@@ -25,8 +25,9 @@ def status(controller: Controller) -> Report:
         level=state.memory.level,
         valid=set(names.values()) == {"valid"},
         refusal=state.refusal(),
-        prefetching=not all(prefetch.is_done() for prefetch in recorder.prefetches),
         preparing=any(model.saver.is_busy for model in controller.models),
+        prefetching=any(model.saver.is_compacting for model in controller.models)
+        or not all(prefetch.is_done() for prefetch in recorder.prefetches),
         last=copy.deepcopy(recorder.last),
         totals=copy.deepcopy(recorder.totals),
     )

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from threading import Event, Thread, main_thread
 
+from fastreload import _core
 from fastreload.errors import sentence
 from fastreload.restore.snapshot import Snapshot, Stopped
 from fastreload.restore.store import Image
@@ -32,6 +33,8 @@ class Saver:
         self._images: list[Image] = []
         self._ahead: Future[Snapshot | None] | None = None
         self._stop = _Stop()
+        #: It reads no weights, so it may go on through a sleep.
+        self._compaction: _core.Prefetch | None = None
         #: Whether a snapshot of the checkpoint's weights has been made, or has been tried in vain.
         self.is_prepared = False
         weakref.finalize(self, self._stop.set)
@@ -39,6 +42,10 @@ class Saver:
     @property
     def is_busy(self) -> bool:
         return bool(self._ahead and not self._ahead.done())
+
+    @property
+    def is_compacting(self) -> bool:
+        return bool(self._compaction and not self._compaction.is_done())
 
     @property
     def last(self) -> Snapshot | None:
@@ -61,6 +68,7 @@ class Saver:
                 if image := snapshot.image:
                     text = "fastreload has saved %d bytes of the %s in %s."
                     logger.info(text, image.plan.nbytes, what, image.path)
+                self._compaction = snapshot.plan.compact()
             except Stopped:
                 pass
             except Exception as error:
@@ -83,7 +91,7 @@ class Saver:
 
     def forget(self) -> None:
         """Let go of the snapshot, which holds its checkpoint open."""
-        self._last, self.is_prepared = None, False
+        self._last, self._compaction, self.is_prepared = None, None, False
 
     def retire_images(self) -> None:
         """Delete the images that the last save has superseded."""

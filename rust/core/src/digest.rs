@@ -157,6 +157,10 @@ fn fold(sums: &Sums, len: usize, keys: &[u64]) -> u64 {
 /// The digests of every chunk of `storages`, in order.
 pub fn digest_memory(storages: &[&[u8]], threads: usize, poll: Poll) -> Result<Vec<u64>> {
     let chunks: Vec<_> = storages.iter().flat_map(|bytes| bytes.chunks(CHUNK as usize)).collect();
+    // Starting a thread would take longer.
+    if chunks.len() <= 1 {
+        return Ok(chunks.into_iter().map(digest).collect());
+    }
     // Neighbours go to one thread, whose hardware prefetcher then sees one long run.
     let runs: Vec<_> = chunks.chunks(CHUNKS_PER_JOB).collect();
     let digests = parallel::map(&runs, threads, poll, |run, (): &mut ()| {

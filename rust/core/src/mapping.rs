@@ -8,6 +8,9 @@ use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 use crate::sigbus::Watch;
 use crate::{Error, File, Result};
 
+/// From madvise(2). The `libc` crate has it only for glibc.
+const MADV_COLLAPSE: libc::c_int = 25;
+
 /// Private, so that a loader that edits a tensor never edits the file.
 pub(crate) struct Mapping {
     // Dropped first: the addresses must be unwatched before anyone can reuse them.
@@ -58,6 +61,14 @@ impl Mapping {
     pub fn populate(&self, range: &Range<u64>) -> bool {
         let (start, len) = self.clipped(range);
         self.map.advise_range(Advice::PopulateRead, start, len).is_ok()
+    }
+
+    /// Asks for the cached pages of the range to be moved into huge ones. The kernel may
+    /// decline, as it does for pages that are being written, and always before Linux 6.1.
+    pub fn make_huge(&self, range: &Range<u64>) {
+        let (start, len) = self.clipped(range);
+        // SAFETY: the range lies in the map, and the advice changes none of its bytes.
+        unsafe { libc::madvise(self.address(start as u64) as _, len, MADV_COLLAPSE) };
     }
 
     /// Takes the range's pages out of this process's resident memory. They stay cached.

@@ -1,11 +1,11 @@
-//! Brings file ranges into the page cache, in the background.
+//! Brings file ranges into the page cache, or into huge pages there, in the background.
 
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::JoinHandle;
 
-use crate::read::requests;
+use crate::read::{Scratch, requests};
 use crate::{Error, File, ReadOptions, Reader, Result, parallel};
 
 /// Few, since an engine may be serving beside them.
@@ -19,21 +19,38 @@ pub struct Prefetch {
 
 impl Prefetch {
     pub fn start(files: Vec<Arc<File>>, ranges: Vec<(usize, Range<u64>)>) -> Result<Self> {
+        Self::run(files, ranges, THREADS, Reader::cache)
+    }
+
+    /// Reads nothing, and moves what is already cached into huge pages.
+    pub fn compact(files: Vec<Arc<File>>, ranges: Vec<(usize, Range<u64>)>) -> Result<Self> {
+        Self::run(files, ranges, 1, |reader, file, range, _| {
+            reader.compact(file, range);
+            Ok(())
+        })
+    }
+
+    fn run(
+        files: Vec<Arc<File>>,
+        ranges: Vec<(usize, Range<u64>)>,
+        threads: usize,
+        work: fn(&Reader, usize, &Range<u64>, &mut Scratch) -> Result<()>,
+    ) -> Result<Self> {
         let stop = Arc::new(AtomicBool::new(false));
         let stopped = stop.clone();
         let run = move || {
-            let reader = Reader::new(&files, ReadOptions { threads: THREADS, direct: false })?;
+            let reader = Reader::new(&files, ReadOptions { threads, direct: false })?;
             let cut = |(file, range)| requests(range).map(move |request| (file, request));
             let jobs: Vec<_> = ranges.into_iter().flat_map(cut).collect();
             parallel::map(
                 &jobs,
-                THREADS.min(reader.threads(false)),
+                threads.min(reader.threads(false)),
                 &mut || Ok(()),
                 |(file, range), scratch| {
                     if stopped.load(Relaxed) {
                         return Err(Error::Interrupted);
                     }
-                    reader.cache(*file, range, scratch)
+                    work(&reader, *file, range, scratch)
                 },
             )
         };

@@ -17,6 +17,7 @@ use crate::{Block, File, Result, Stamp};
 pub(crate) const ALIGN: u64 = 4096;
 /// The most that one job reads.
 pub(crate) const REQUEST: u64 = 4 << 20;
+const HUGE_PAGE: u64 = 2 << 20;
 /// Requests in flight that keep a fast disk busy.
 const QUEUE_DEPTH: usize = 16;
 
@@ -223,6 +224,23 @@ impl Reader {
         // SAFETY: scratch is this thread's own, and holds any request.
         let buffer = unsafe { slice::from_raw_parts_mut(scratch.address()? as _, len as usize) };
         source.file.read_at(buffer, range.start)
+    }
+
+    /// Moves one request into huge pages of the page cache, if it is cached. Few pages are much
+    /// cheaper to map and to copy from than many.
+    pub(crate) fn compact(&self, file: usize, range: &Range<u64>) {
+        let source = &self.sources[file];
+        let start = range.start / HUGE_PAGE * HUGE_PAGE;
+        let whole = start..range.end.next_multiple_of(HUGE_PAGE).min(source.file.stamp.size);
+        // Given pages that are not cached, the kernel would read them.
+        if !source.is_on_fuse
+            && self.is_cached(file, range)
+            && let Some(mapping) = source.mapped(range)
+        {
+            mapping.make_huge(&whole);
+            // SAFETY: this map is never lent.
+            unsafe { mapping.release(&whole) };
+        }
     }
 
     /// # Safety

@@ -102,6 +102,11 @@ impl Plan {
     fn prefetch(&self) -> PyResult<Prefetch> {
         core::Prefetch::start(self.0.files().to_vec(), self.0.ranges()).map(Prefetch).map_err(raise)
     }
+
+    fn compact(&self) -> PyResult<Prefetch> {
+        let started = core::Prefetch::compact(self.0.files().to_vec(), self.0.ranges());
+        started.map(Prefetch).map_err(raise)
+    }
 }
 
 #[pyclass(frozen, module = "fastreload._core")]
