@@ -126,7 +126,8 @@ class Engines:
         self.calls.append(name)
         await asyncio.sleep(seconds)
         if name in self.faults:
-            raise WakeError(self.faults[name])
+            fault = self.faults[name]
+            raise fault if isinstance(fault, WakeError) else WakeError(fault)
         return {"ok": True}
 
 

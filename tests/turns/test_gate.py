@@ -3,6 +3,7 @@
 import asyncio
 import json
 from asyncio import ensure_future, sleep
+from types import SimpleNamespace
 
 import pytest
 from fastapi import FastAPI, Request, WebSocket
@@ -57,6 +58,12 @@ def sleeper(request, tmp_path):
 
         for path in ("/v1/completions", "/new", "/tokenize", "/v1/a/render", "/collective_rpc"):
             app.add_api_route(path, echo, methods=["GET", "POST"])
+
+        async def respond_in_background():
+            responses.background_tasks["id"] = ensure_future(sleep(60))
+
+        responses = app.state.openai_serving_responses = SimpleNamespace(background_tasks={})
+        app.add_api_route("/v1/responses", respond_in_background, methods=["POST"])
         app.add_api_websocket_route("/v1/realtime", talk)
         app.add_middleware(Gate, entrance=Entrance(desk, True, lambda headers: "key" in headers))
         await sleep(11)
@@ -80,6 +87,15 @@ async def test_a_websocket_wakes_it_and_keeps_it_awake(sleeper):
     client.inbox.put_nowait({"type": "websocket.receive", "text": "hello"})
     await client.task
     assert client.sent[-1]["text"] == "hello"
+
+
+async def test_a_response_in_the_background_keeps_it_awake(sleeper):
+    server, app = await sleeper()
+    client = Client(app, "/v1/responses")
+    await sleep(50)
+    assert (client.sent[0]["status"], server.state) == (200, "serving")
+    await sleep(25)
+    assert server.state == "asleep"
 
 
 async def test_what_needs_no_weights_leaves_it_asleep(sleeper):

@@ -5,6 +5,7 @@ from asyncio import ensure_future, gather, sleep
 from functools import partial
 
 import pytest
+from fastreload import WakeError
 from fastreload.server.visits import Reason, Visit
 from turns.fake import Server, now
 
@@ -187,6 +188,32 @@ async def test_vllms_own_routes_take_and_free_the_turn(pair):
     assert first.engines.collisions + second.engines.collisions == 0
 
 
+async def test_a_failed_wake_on_vllms_own_route_gives_the_device_back(pair):
+    first, second = await pair()
+    first.engines.faults["wake"] = "The file is cut off."
+    await first.call_vllm(Visit.WAKE, first.engines.wake)
+    assert (await second.request(), second.engines.collisions) == (0, 0)
+
+
+async def test_a_request_that_times_out_keeps_the_servers_place_in_the_queue(pair):
+    first, second = await pair(wait_seconds=2, turn_seconds=0)
+    long = ensure_future(second.request(5))
+    assert "behind 'second'" in str(await first.request())
+    await long
+    await sleep(2)
+    assert first.state == "serving"
+
+
+async def test_a_client_that_hangs_up_as_it_is_let_in_is_not_waited_for(idler):
+    server = await asleep(idler)
+    request, lobby = ensure_future(server.request()), server.control.lobby
+    await sleep(0.5)
+    lobby.let_all_in()
+    request.cancel()
+    await sleep(2)
+    assert lobby.in_flight == 0
+
+
 async def test_a_dead_engine_frees_its_turn(pair):
     first, second = await pair()
     second.engines.are_dead = True
@@ -207,7 +234,21 @@ async def test_a_bad_reload_aborts_nothing(idler):
     server.engines.faults["check_reload"] = "A shard is missing."
     request = ensure_future(server.request(5))
     report = await server.keeper.ask("reload", mode="abort")
-    assert (report["ok"], report["state"], await request) == (False, "serving", 0)
+    assert (report["ok"], report["state"]) == (False, "serving")
+    waiting = ensure_future(server.keeper.ask("sleep"))
+    await sleep(1)
+    assert not (await server.keeper.ask("reload", mode="abort"))["ok"]
+    assert (await request, (await waiting)["ok"]) == (0, True)
+
+
+async def test_engines_with_different_weights_do_not_serve(idler):
+    server = await idler()
+    report = {"ok": False, "ranks": [{"ok": True}, {"ok": False}]}
+    server.engines.faults["reload"] = WakeError("A shard has changed.", report)
+    assert (await server.keeper.ask("reload"))["state"] == "failed"
+    assert "Only some engines" in str(await server.request())
+    server.engines.faults.clear()
+    assert (await server.keeper.ask("reload"))["state"] == "serving"
 
 
 @pytest.mark.parametrize("fault", ["check_reload", "reload", "wake_weights"])
