@@ -94,7 +94,9 @@ class Sighting(TypedDict):
 
     is_paused: bool
     is_draining: bool
+    #: Whether any request is running, and whether any, running or not, has part of its answer.
     has_requests: bool
+    has_half_answers: bool
     #: Those of vLLM's tags that are asleep.
     tags: list[str]
     ranks: list[Report]

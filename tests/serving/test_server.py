@@ -136,6 +136,16 @@ def test_an_abort_overtakes_a_sleep_that_waits(server):
     assert b'"finish_reason":"abort"' in b"".join(lines)
 
 
+def test_a_reload_refuses_to_finish_a_frozen_answer_with_new_weights(servers):
+    server = servers[1]
+    lines = server.complete(490, stream=True).iter_lines(chunk_size=1)
+    next(lines)
+    assert server.post("/pause?mode=keep").ok
+    assert "stopped half way" in server.post("/v1/fastreload/reload").json()["error"]
+    assert server.do("reload?mode=abort")["state"] == "paused"
+    assert b'"finish_reason":"abort"' in b"".join(lines) and server.post("/resume").ok
+
+
 def test_a_reload_cures_a_wake_that_failed_and_takes_no_path(server):
     assert server.post("/v1/fastreload/reload", json={"path": "/tmp"}).status_code == 400
     server.do("sleep")

@@ -12,6 +12,7 @@ from fastreload.server.place import Place
 from fastreload.server.view import View
 from fastreload.server.visits import Refused, Visit
 from fastreload.turns import Turn
+from fastreload.worker.state import UNMAPPED
 
 
 class _Clock(selectors.DefaultSelector):
@@ -60,6 +61,7 @@ class Engines:
         rank = {"ok": True, "level": self.level, "mapped": not is_asleep, "last": None}
         rank |= {"refusal": None, "models": {"target": {"state": "valid", "bytes": 1}}}
         sighting = {"is_paused": self.is_paused, "is_draining": False, "has_requests": False}
+        sighting["has_half_answers"] = False
         return View([sighting | {"tags": ["kv_cache", "weights"] * is_asleep, "ranks": [rank]}])
 
     def check_can_sleep(self):
@@ -93,6 +95,8 @@ class Engines:
 
     async def check_reload(self):
         await self._call("check_reload", 0.1)
+        if self.level:
+            raise WakeError(UNMAPPED)
 
     async def reload(self):
         assert self.is_paused and not self.running and self.level is None

@@ -157,9 +157,10 @@ async def test_a_busy_holder_admits_for_its_turn_and_cuts_nothing(pair):
 
 async def test_a_waiter_whose_clients_hang_up_costs_the_holder_no_sleep(pair):
     first, second = await pair(turn_seconds=0)
-    long, waiter = ensure_future(second.request(5)), ensure_future(first.request())
+    long, waiter = ensure_future(second.request(50)), ensure_future(first.request())
     await sleep(1)
     waiter.cancel()
+    assert (await second.request(), long.done()) == (0, False)
     await long
     await sleep(5)
     assert (second.state, second.engines.calls, first.state) == ("serving", [], "asleep")
@@ -214,11 +215,67 @@ async def test_a_client_that_hangs_up_as_it_is_let_in_is_not_waited_for(idler):
     assert lobby.in_flight == 0
 
 
+async def test_a_sleep_that_vllm_rejects_changes_nothing(idler):
+    server = await asleep(idler)
+    await (await server.keeper.enter(Visit.SLEEP))(False)
+    assert await server.request() == 0
+
+
+async def test_calls_that_overlap_count_once(idler):
+    server = await asleep(idler)
+    await gather(*(server.call_vllm(Visit.WAKE, server.engines.wake) for _ in range(4)))
+    stock = server.call_vllm(Visit.SLEEP, partial(server.engines.sleep, 2, "wait"))
+    await gather(stock, server.keeper.ask("sleep", mode="abort"))
+    assert server.control.wakes == {"operator": 1}
+    assert server.control.sleeps == {"idle": 1, "operator": 1}
+
+
+async def test_a_sleep_withdraws_a_wake_that_waits_for_its_turn(pair):
+    first, second = await pair(wait_seconds=20)
+    long = ensure_future(second.request(100))
+    await first.keeper.ask("sleep")
+    reports = await gather(first.keeper.ask("wake"), first.keeper.ask("wake"))
+    assert all("wait_seconds" in each["error"] for each in reports) and now() < 25
+    assert (await first.request()).reason is Reason.OPERATOR
+    wake = ensure_future(first.keeper.ask("wake"))
+    await sleep(1)
+    assert (await first.keeper.ask("sleep"))["ok"] and now() < 27
+    assert "withdrew" in (await wake)["error"] and await long == 0
+
+
+@pytest.mark.parametrize("drain", ["turn", "reload"])
+async def test_a_pause_can_abort_what_a_drain_waits_for_and_then_stays(pair, drain):
+    first, second = await pair(turn_seconds=0)
+    long = ensure_future(second.request(100))
+    cause = ensure_future(first.request() if drain == "turn" else second.keeper.ask("reload"))
+    await sleep(1)
+    await second.call_vllm(Visit.CONTROL, partial(second.engines.sleep, 0, "abort"))
+    await sleep(5)
+    assert (await long, second.state) == ("abort", "paused")
+    cause.cancel()
+
+
+async def test_a_reload_waits_for_a_sleep_on_vllms_own_route(idler):
+    server = await idler()
+    long = ensure_future(server.request(5))
+    stock = ensure_future(server.call_vllm(Visit.SLEEP, partial(server.engines.sleep, 2, "wait")))
+    await sleep(1)
+    report = await server.keeper.ask("reload")
+    assert (report["ok"], report["state"], await long, stock.done()) == (True, "asleep", 0, True)
+
+
+@pytest.mark.parametrize("delay", [0.01, 0.1, 0.2])
+async def test_an_aborting_reload_may_meet_a_sleep_half_way(idler, delay):
+    server = await idler()
+    await sleep(10 + delay)
+    assert (await server.keeper.ask("reload", mode="abort"))["state"] == "serving"
+
+
 async def test_a_dead_engine_frees_its_turn(pair):
     first, second = await pair()
     second.engines.are_dead = True
     second.engines.unmap()
-    assert await first.request() == 0 and "died" in str(await second.request())
+    assert await first.request() == 0 and "has ended" in str(await second.request())
 
 
 async def test_no_request_sees_two_versions_of_a_reload(idler):

@@ -158,6 +158,10 @@ def _observe(core: Any, timeout: Any, args: tuple[bool], kwargs: Any = None) -> 
         is_paused=core.is_scheduler_paused(),
         is_draining=bool(_draining(core)),
         has_requests=bool(core.scheduler.running),
+        has_half_answers=any(
+            request.num_output_tokens and not request.is_finished()
+            for request in core.scheduler.requests.values()
+        ),
         tags=sorted(executor.sleeping_tags),
         ranks=vars(executor)[_STATUSES],
     )

@@ -55,7 +55,7 @@ NEEDS = {
         "loader": "_prepare_weights load_config local_expert_ids Source",
         "core": "model_executor scheduler is_scheduler_paused ignore_start_dp_wave",
         "executor": "vllm_config sleeping_tags is_sleeping collective_rpc",
-        "scheduler": "running pause_state set_pause_state",
+        "scheduler": "running requests pause_state set_pause_state",
         "client": "call_utility_all_async",
         "info": "loaded_weights load_numel restore_metadata",
     },

@@ -15,6 +15,7 @@ from fastreload.reports import Report, ServerReport
 from fastreload.server.control import Cause, Control
 from fastreload.server.view import State
 from fastreload.server.visits import Leave, Reason, Visit
+from fastreload.worker.state import UNMAPPED
 
 logger = logging.getLogger("vllm.fastreload")
 
@@ -43,7 +44,7 @@ class Keeper:
     def start(self) -> None:
         """Begin to sleep and wake unasked, if the options say so."""
         if self._options.is_automatic:
-            self._control.note_wake(None)
+            self._control.start_clocks()
             self._spawn(self._keep())
 
     # What the routes call.
@@ -75,7 +76,11 @@ class Keeper:
         if visit in (Visit.SLEEP, Visit.ABORT_AND_SLEEP, Visit.WAKE):
             return await self._stand_aside(visit)
         control, lobby, is_keyed = self._control, self._lobby, visit is not Visit.KEYLESS
-        is_free = visit is Visit.CONTROL and (control.is_held or not self._options.is_automatic)
+        # A pause may have come to end the very requests that a drain is waiting for.
+        is_draining = control.phase is State.DRAINING and lobby.in_flight > 0
+        is_free = visit is Visit.CONTROL and (
+            control.is_held or is_draining or not self._options.is_automatic
+        )
         if is_free or (control.state is State.SERVING and not control.is_held):
             lobby.enter(is_keyed=is_keyed)
         elif control.is_held:
@@ -105,19 +110,18 @@ class Keeper:
     # An operator's commands.
 
     async def _sleep(self, level: int, mode: str) -> Report:
-        async with self._control.changing(mode):
+        async with self._control.changing(mode, is_sleep=True):
             await self._control.sleep(level, Cause.OPERATOR)
         return self._report()
 
     async def _wake(self) -> Report:
-        deadline = self._loop.time() + self._options.wait_seconds
         async with self._control.changing():
             while True:
                 try:
                     return await self._control.wake(Cause.OPERATOR)
                 except WakeError as error:
                     is_worth_it = self._options.is_automatic and _OUT_OF_MEMORY.search(str(error))
-                    if not is_worth_it or self._loop.time() >= deadline:
+                    if not is_worth_it or not self._control.may_wait:
                         raise
                 self._control.view = await self._control.engines.look()
                 if self._control.view.is_off_device:
@@ -127,7 +131,12 @@ class Keeper:
     async def _reload(self, mode: str) -> Report:
         # A checkpoint that will be refused must not abort requests on behalf of an earlier call.
         if mode == "abort" and self._control.view.state is State.SERVING:
-            await self._control.engines.check_reload()
+            try:
+                await self._control.engines.check_reload()
+            except WakeError as error:
+                # It has just fallen asleep, so there is nothing to abort.
+                if UNMAPPED not in str(error):
+                    raise
         async with self._control.changing(mode):
             return await self._control.reload()
 
@@ -147,34 +156,29 @@ class Keeper:
         """Let an operator's call on vLLM's own `/sleep` or `/wake_up` through."""
         control = self._control
         goal = State.SERVING if visit is Visit.WAKE else State.ASLEEP
-        if self._options.is_automatic:
-            mode = "abort" if visit is Visit.ABORT_AND_SLEEP else "wait"
-            async with control.changing(mode):
-                if visit is Visit.WAKE:
-                    await self._place.take(self._loop.time() + self._options.wait_seconds)
-                else:
-                    control.hold()
-                control.outside[goal] += 1
-        else:
+        mode = "abort" if visit is Visit.ABORT_AND_SLEEP else "wait"
+        async with control.changing(mode, is_sleep=goal is State.ASLEEP):
+            was, was_held = control.view, control.is_held
+            if visit is Visit.WAKE:
+                await control.take_turn()
+            else:
+                control.hold()
+            control.cause = Cause.OPERATOR
             control.outside[goal] += 1
-        was, control.cause = control.view, Cause.OPERATOR
-        control.log_change()
 
         async def leave(is_ok: bool) -> None:
-            if not is_ok and visit is Visit.WAKE and self._place.is_shared and was.is_off_device:
-                await control.give_back(was.level)
-            with suppress(WakeError):  # The call itself has met the same error.
-                control.view = await control.engines.look()
-            control.outside[goal] -= 1
-            if is_ok and goal is State.ASLEEP:
+            if goal is State.ASLEEP and is_ok:
                 control.failure = None
-                control.sleeps[Cause.OPERATOR.value] += (
-                    control.view.is_off_device and not was.is_off_device
-                )
-            elif control.view.state is State.SERVING and was.state is not State.SERVING:
-                control.note_wake(None if was.state is State.PAUSED else Cause.OPERATOR)
-            with suppress(WakeError):
-                await control.look()
+            elif goal is State.ASLEEP:
+                control.is_held = was_held
+            elif not is_ok and self._place.is_shared and was.is_off_device:
+                await control.give_back(was.level)
+            try:
+                with suppress(WakeError):  # The call itself has met the same error.
+                    control.view = await control.engines.look()
+            finally:
+                control.outside[goal] -= 1
+                control.settle()
 
         return leave
 
@@ -191,11 +195,8 @@ class Keeper:
                     logger.exception("fastreload could not sleep or wake the server.")
                     self._lobby.refuse_all(Reason.FAILED, sentence(error))
                     seconds = _BACK_OFF_SECONDS[1]
-            timer = None if seconds is None else self._loop.call_later(seconds, control.changed.set)
-            await control.changed.wait()
-            if timer:
-                timer.cancel()
-        control.is_held, control.failure = True, "Its engine has died."
+            await control.changed_within(seconds)
+        control.is_held, control.failure = True, "Its engine has ended."
         self._lobby.refuse_all(Reason.FAILED, control.why_held())
         self._place.leave()
 
@@ -285,7 +286,7 @@ class Keeper:
         control, lobby, place = self._control, self._lobby, self._place
         server = ServerReport(
             model_name=self._model_name,
-            cause=control.cause.value,
+            cause=control.logged[1].value,
             failure=control.failure or control.view.failure,
             waiting=lobby.waiting,
             in_flight=lobby.in_flight if self._options.is_automatic else None,
@@ -300,8 +301,7 @@ class Keeper:
             turns=place.turns,
             turn_wait_seconds=place.wait_seconds,
         )
-        is_asleep = any(engine["tags"] for engine in control.view.engines)
-        return merged(control.view.ranks) | Report(asleep=is_asleep, server=server)
+        return merged(control.view.ranks) | Report(asleep=control.view.is_asleep, server=server)
 
     def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = self._loop.create_task(work)

@@ -2,7 +2,7 @@
 
 import json
 from contextlib import suppress
-from urllib.parse import parse_qs
+from urllib.parse import parse_qsl
 
 from fastreload.server.visits import Visit
 
@@ -29,7 +29,10 @@ def visit_of(path: str, query: bytes) -> Visit | None:
     if path in _HARMLESS or path.endswith(_HARMLESS_ENDS) or path.startswith((PREFIX, "/metrics")):
         return None
     if path == "/sleep":
-        aborts = parse_qs(query).get(b"mode", [b"abort"])[-1] == b"abort"
+        given = dict(parse_qsl(query.decode(errors="replace"), keep_blank_values=True))
+        # A call that vLLM will reject must abort nothing on its way there.
+        is_plain = given.get("level", "1") in ("0", "1", "2")
+        aborts = is_plain and given.get("mode", "abort") == "abort"
         return Visit.ABORT_AND_SLEEP if aborts else Visit.SLEEP
     if path == "/wake_up":
         return Visit.WAKE

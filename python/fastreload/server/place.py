@@ -3,7 +3,6 @@
 import asyncio
 import logging
 
-from fastreload.errors import WakeError
 from fastreload.turns import Turn
 
 logger = logging.getLogger("vllm.fastreload")
@@ -61,15 +60,6 @@ class Place:
             self.wait_seconds += now - self._joined_at
             self.is_holding, self._joined_at = True, None
         return self.is_holding
-
-    async def take(self, deadline: float) -> None:
-        """Wait for the turn, until that time of the event loop."""
-        while not self.ask():
-            if self._loop.time() >= deadline:
-                why = self.why_waiting()
-                self.leave()
-                raise WakeError(f"The turn did not come within wait_seconds. {why}")
-            await asyncio.sleep(self.poll_seconds)
 
     def why_waiting(self) -> str:
         ahead = self.ahead()

@@ -32,7 +32,7 @@ class View:
             return State.DRAINING
         if self.failure:
             return State.FAILED
-        if any(engine["tags"] for engine in self.engines):
+        if self.is_asleep:
             return State.ASLEEP
         return State.PAUSED if any(e["is_paused"] for e in self.engines) else State.SERVING
 
@@ -45,6 +45,15 @@ class View:
             if has_failed and rank["mapped"] and rank["refusal"] not in (None, BUSY):
                 return rank["refusal"]
         return None
+
+    @property
+    def is_asleep(self) -> bool:
+        """Whether any memory is."""
+        return any(engine["tags"] for engine in self.engines)
+
+    @property
+    def has_half_answers(self) -> bool:
+        return any(engine["has_half_answers"] for engine in self.engines)
 
     @property
     def is_off_device(self) -> bool:
