@@ -26,6 +26,8 @@ _PATIENCE_SECONDS = 1.0
 #: The pause after a failed sleep or wake doubles from the first of these to the second.
 _BACK_OFF_SECONDS = (0.25, 4.0)
 _SLEEP_BACK_OFF_SECONDS = 30.0
+#: A holder with requests in flight looks at the queue once in so many of a waiter's looks.
+_BUSY_POLLS = 20
 #: As torch, vLLM's allocator and the CUDA driver each put it.
 _OUT_OF_MEMORY = re.compile("out.?of.?memory", re.IGNORECASE)
 
@@ -102,7 +104,7 @@ class Keeper:
                         await control.look()
             finally:
                 lobby.leave(is_keyed=is_keyed)
-                if control.phase is State.DRAINING:
+                if control.phase is State.DRAINING or not lobby.keyed:
                     control.changed.set()
 
         return leave
@@ -229,7 +231,9 @@ class Keeper:
         elif idle_in <= 0:
             await self._sleep_unasked(Cause.IDLE)
         else:
-            return min(idle_in, 2 * self._place.poll_seconds) if self._place.is_shared else idle_in
+            # A busy holder could not yield at once anyway, and its requests need the processor.
+            poll = self._place.poll_seconds * (_BUSY_POLLS if lobby.keyed else 2)
+            return min(idle_in, poll) if self._place.is_shared else idle_in
         return 0
 
     async def _sleep_unasked(self, cause: Cause) -> None:

@@ -11,7 +11,7 @@ logger = logging.getLogger("vllm.fastreload")
 class Place:
     def __init__(self, turn: Turn | None, poll_seconds: float = 0.01) -> None:
         self._turn, self._loop = turn, asyncio.get_running_loop()
-        #: How soon a waiter looks at the queue again. A holder looks half as often.
+        #: How soon a waiter looks at the queue again. A holder looks less often.
         self.poll_seconds = poll_seconds
         #: A server starts up in its first turn.
         self.is_holding = True
