@@ -85,8 +85,10 @@ def switch_table(result: Result, console: Console) -> None:
         ("request to first token, s", "turns_to_token", "level_1_to_token"),
         ("request when awake, s", "turns_awake", "stock_awake"),
     ):
-        # Of neighbours in time, since a machine's speed drifts.
-        ratio = median(a / b for a, b in zip(seconds[ours], seconds[theirs], strict=True))
+        ratio = median(seconds[ours]) / median(seconds[theirs])
+        if ours == "turns_awake":
+            # These come in pairs, which takes out the drift of the machine's speed.
+            ratio = median(a / b for a, b in zip(seconds[ours], seconds[theirs], strict=True))
         table.add_row(label, _spread(seconds[ours]), _spread(seconds[theirs]), f"{ratio:.3f}x")
     share = f"{asleep['turns'] / asleep['level_1']:.3f}x"
     table.add_row("both asleep, MiB", *map(_mebibytes, asleep.values()), share)

@@ -39,21 +39,32 @@ def run(
     nbytes = sum(path.stat().st_size for path in files)
     is_cpu = os.environ.get("FASTRELOAD_CPU") == "1" or not torch.cuda.is_available()
 
-    def advance(step: str) -> None:
-        report(step, 2 * len(models) + runs + 2)
+    seconds: dict[str, list[float]] = defaultdict(list)
 
-    def settle() -> None:
-        machine.set_cache(files, "warm")
+    def advance(step: str) -> None:
+        report(step, 2 * (len(models) + runs + 1) + 1)
+
+    def back_pages() -> None:
         machine.back_free_pages(nbytes)
 
-    with ExitStack() as stack:
-        ours, stock = _start(stack, models, flags, is_cpu, advance)
-        seconds: dict[str, list[float]] = defaultdict(list)
+    def warm() -> None:
+        back_pages()
+        machine.set_cache(files, "warm")
+
+    def repeat(name: str, measure: Callable[[], Times]) -> None:
         for number in range(runs + 1):
-            advance(f"switching, run {number}" if number else "switching, untimed")
-            times = _apart(ours, settle) | _in_turns(ours, settle) | _at_level_1(stock, settle)
-            for name, value in times.items() if number else ():
-                seconds[name].append(value)
+            advance(f"{name}, run {number}" if number else f"{name}, untimed")
+            times = measure()
+            for key, value in times.items() if number else ():
+                seconds[key].append(value)
+
+    with ExitStack() as stack:
+        start = _starter(stack, flags, is_cpu, advance)
+        ours = [start(model, False) for model in models]
+        repeat("taking turns", lambda: _apart(ours, warm) | _in_turns(ours, warm))
+        # Only now, since their copies of the weights could crowd the files out of the page cache.
+        stock = [start(model, True) for model in models]
+        repeat("level 1", lambda: _at_level_1(stock, back_pages))
         asleep = {
             name: sum(server.memory_bytes() for server in pair)
             for name, pair in (("turns", ours), ("level_1", stock))
@@ -75,14 +86,10 @@ def run(
     }
 
 
-def _start(
-    stack: ExitStack,
-    models: list[str],
-    flags: list[str],
-    is_cpu: bool,
-    advance: Callable[[str], None],
-) -> tuple[list[Server], list[Server]]:
-    """Start ours and the stock ones, one at a time, and leave each asleep."""
+def _starter(
+    stack: ExitStack, flags: list[str], is_cpu: bool, advance: Callable[[str], None]
+) -> Callable[[str, bool], Server]:
+    """Return a function that starts a model's server, stock or not, and leaves it asleep."""
     cache.default_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
     scratch = tempfile.TemporaryDirectory(prefix="bench-", dir=cache.default_folder())
     folder, log = Path(stack.enter_context(scratch)), cache.default_folder() / "bench.log"
@@ -94,18 +101,19 @@ def _start(
     sizing = ["--max-model-len", "64"] if is_cpu else ["--gpu-memory-utilization", "0.4"]
     flags = ["--enable-sleep-mode", "--max-num-seqs", "4", *sizing, *flags]
 
-    def start(model: str, name: str, variables: dict[str, str], sleep: str) -> Server:
-        advance(f"starting a server for {name}")
+    turns = given | {SWITCH: "1", variable("take_turns"): "1", variable("idle_seconds"): "3600"}
+    turns[variable("cache_dir")] = str(folder)
+
+    def start(model: str, is_stock: bool) -> Server:
+        advance(f"starting a server for {'level 1' if is_stock else 'turns'}")
+        variables = {"VLLM_SERVER_DEV_MODE": "1"} if is_stock else turns
         server = stack.enter_context(closing(Server(model, flags, env | variables, log)))
         server.wait_until_ready()
         server.complete()
-        server.post(sleep)
+        server.post(_STOCK_SLEEP if is_stock else _SLEEP)
         return server
 
-    turns = given | {SWITCH: "1", variable("take_turns"): "1", variable("idle_seconds"): "3600"}
-    turns[variable("cache_dir")] = str(folder)
-    ours = [start(model, "turns", turns, _SLEEP) for model in models]
-    return ours, [start(m, "level 1", {"VLLM_SERVER_DEV_MODE": "1"}, _STOCK_SLEEP) for m in models]
+    return start
 
 
 def _apart(pair: list[Server], settle: Callable[[], None]) -> Times:
