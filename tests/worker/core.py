@@ -172,7 +172,8 @@ class CoreInStep(CoreProcess):
 
 _FAKES = {"Executor": Executor, "EngineCore": Core, "EngineCoreProc": CoreProcess}
 for _patch in patches.PATCHES:
-    if _fake := _FAKES.get(_patch.owner.partition(":")[2]):
+    # The fakes are not made from vLLM's configuration.
+    if (_fake := _FAKES.get(_patch.owner.partition(":")[2])) and _patch.method != "__init__":
         patches.patch_class(_fake, _patch)
 
 
