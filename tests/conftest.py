@@ -38,4 +38,5 @@ def engine_env(tmp_path_factory, pytestconfig):
         "XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache")),
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
     }
-    return {key: value for key, value in os.environ.items() if not key.startswith("VLLM_")} | ours
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(("VLLM_", "FASTRELOAD"))}
+    return kept | ours

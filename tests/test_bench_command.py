@@ -13,30 +13,29 @@ from fastreload.bench import machine
 from fastreload.bench.child import ChildError
 from fastreload.bench.methods import Method
 from fastreload.bench.turns import Lineup
+from fastreload.engine import caller
 from models import checkpoints
-from packaging.version import Version
 
 
-def test_it_shows_that_stock_loses_the_drafter_unless_it_is_kept(engine_env, models, tmp_path):
-    kwargs, result = checkpoints.llm_kwargs("mtp", models), tmp_path / "result.json"
-    command = ["fastreload", "bench", kwargs["model"], "--runs=1", "--tokens", "6"]
-    command += ["--speculative-config", json.dumps(kwargs["speculative_config"])]
+def test_with_no_model_it_shows_that_stock_loses_the_drafter(engine_env, tmp_path):
+    result = tmp_path / "result.json"
+    command = ["fastreload", "bench", "--runs=1", "--tokens", "4"]
     command += ["--json", result, "--plot", tmp_path / "plot.png"]
-    shown = subprocess.run(command, env=engine_env, check=True, stdout=subprocess.PIPE, text=True)
+    # It downloads nothing, and the variable does not make the stock rows ours.
+    env = engine_env | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "FASTRELOAD": "1"}
+    shown = subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE, text=True)
 
     measured = json.loads(result.read_text())
     rows = {row["method"]: row for row in measured["rows"]}
-    has_direct_mode = Version(measured["vllm"]).release >= (0, 34)
-    assert bool(measured["skipped"]) != has_direct_mode
+    assert not measured["skipped"]
     assert all(name in shown.stdout and row["wake_seconds"]["warm"] for name, row in rows.items())
     before = rows["level 1"]["acceptance_before"]
-    for method in Method:
-        if has_direct_mode or not method.is_direct:
-            row = rows[method.value]
-            if method in (Method.STOCK, Method.DIRECT):
-                assert row["matching"] < 1 and row["acceptance"] < before
-            else:
-                assert (row["matching"], row["acceptance"]) == (1, before)
+    for method in set(Method) - ({Method.DIRECT} if caller.is_direct_by_default() else set()):
+        row = rows[method.value]
+        if method in (Method.STOCK, Method.DIRECT):
+            assert row["matching"] < 1 and row["acceptance"] < before
+        else:
+            assert (row["matching"], row["acceptance"]) == (1, before)
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -55,7 +54,8 @@ def test_it_measures_a_switch_between_two_servers(engine_env, models, tmp_path):
         assert f"{measured['asleep_bytes'][name] / 2**20:,.0f}" in shown.stdout
 
 
-def test_a_refused_direct_mode_costs_only_its_row_unless_it_was_asked_for():
+def test_a_refused_direct_mode_costs_only_its_row_unless_it_was_asked_for(monkeypatch):
+    monkeypatch.setattr(caller, "is_direct_by_default", lambda: False)
     engines = {}
 
     def start(method):

@@ -1,27 +1,22 @@
-"""Imports point one way, and only the layers that must know vLLM do."""
+"""Imports point one way, and lead only to packages that are declared."""
 
 import ast
 import re
+import sys
 from graphlib import TopologicalSorter
+from itertools import chain
 from pathlib import Path
 
 import fastreload
+import tomllib
 
 PACKAGE = Path(fastreload.__file__).parent
 #: Each may import those after it.
 LAYERS = [
-    *("cli", "bench", "server", "client", "engine", "cpu", "worker", "options", "restore"),
-    "turns",
-    *("reader", "device", "checkpoint", "machine", "_core", "errors", "reports"),
+    *("cli", "bench", "server", "client", "cpu", "engine", "worker", "options", "restore"),
+    *("turns", "reader", "device", "checkpoint", "machine", "units", "stored", "_core"),
+    *("errors", "reports"),
 ]
-#: `bench` drives an engine as any user does.
-PUBLIC_VLLM = (
-    "vllm.LLM",
-    "vllm.EngineArgs",
-    "vllm.SamplingParams",
-    "vllm.envs",
-    "vllm.utils.argparse_utils",
-)
 MODULES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
     for path in PACKAGE.rglob("*.py")
@@ -60,13 +55,13 @@ def test_no_imports_form_a_cycle():
     TopologicalSorter(graph).prepare()
 
 
-def test_only_engine_and_cpu_touch_vllms_internals():
-    internal = {
-        layer
-        for layer, name in imports()
-        if name.startswith("vllm.") and not name.startswith(PUBLIC_VLLM)
-    }
-    assert internal == {"engine", "cpu"}
+def test_every_package_that_is_imported_is_declared():
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    wanted = chain(project["dependencies"], *project["optional-dependencies"].values())
+    declared = {re.match(r"[\w-]+", each)[0].replace("-", "_") for each in wanted}
+    used = {name.partition(".")[0] for _, name in imports()} - sys.stdlib_module_names
+    # Triton comes with the builds of torch that can use it, and PEFT with a model that needs it.
+    assert used - declared == {"fastreload", "triton", "peft"}
 
 
 def test_the_architecture_names_only_files_that_exist():

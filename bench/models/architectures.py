@@ -42,6 +42,7 @@ KINDS: dict[str, tuple[str, dict[str, Any]]] = {
         | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 64}
         | {"linear_num_key_heads": 2, "linear_num_value_heads": 2},
     ),
+    "encoder": ("BertModel", _TEXT | {"initializer_range": 0.1}),
     "multimodal": (
         "LlavaForConditionalGeneration",
         {"text_config": _TEXT | {"model_type": "llama"}, "vision_config": _VISION}

@@ -1,6 +1,5 @@
-"""Wake vLLM from level-2 sleep at level-1 speed, target and drafter, verified bit for bit."""
+"""Wake vLLM from level-2 sleep quickly, target and drafter, verified bit for bit."""
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -38,7 +37,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'fastreload' has no attribute {name!r}")
-    if name == "WorkerExtension" and "vllm.v1.worker.worker_base" in sys.modules:
-        # `VLLM_PLUGINS` may leave our plugin out, but a worker still looks up its extension.
-        import_module("fastreload.engine.plugin").require()
+    if name == "WorkerExtension":
+        import_module("fastreload.engine.plugin").require_in_worker()
     return getattr(import_module(f"fastreload.{_HOMES[name]}"), name)

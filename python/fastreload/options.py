@@ -2,50 +2,87 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+import re
+from collections.abc import Collection, Mapping
+from difflib import get_close_matches
 from enum import Enum
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from fastreload.device import STAGING_BYTES, checked_staging_bytes
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
+
+from fastreload import units
+from fastreload.device import STAGING_BYTES
 
 LOAD_FORMAT = "fastreload"
 #: The variable that switches fastreload on, and the start of each option's own.
 SWITCH = "FASTRELOAD"
 LATEST = "latest"
-_MAX_THREADS = 1024
-_MAX_SECONDS = 10**9
-_NUMBERS = {"staging_bytes", "threads", "max_waiting"}
-_NUMBERS |= {"idle_seconds", "turn_seconds", "wait_seconds"}
-_TRUTH = {"1": True, "true": True, "0": False, "false": False}
+_CPU_VARIABLES = (f"{SWITCH}_CPU", f"{SWITCH}_CPU_MEMORY", f"{SWITCH}_CPU_DISCARD")
+#: What Kubernetes sets in every pod for a service named `fastreload` or `fastreload-something`.
+_SERVICE_VARIABLE = re.compile(
+    rf"{SWITCH}_(\w+_)?(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT(_\d+_(TCP|UDP|SCTP)(_\w+)?)?)"
+)
+_SERVER_KEYS = {"idle_seconds", "take_turns", "turn_seconds", "wait_seconds", "max_waiting"}
 
 
 class Restore(Enum):
+    """What a level-2 sleep saves, and vLLM's own wake restores."""
+
     ALL = "all"
     DRAFT = "draft"
     UNCHANGED = "unchanged"
 
 
-@dataclass(frozen=True)
-class Options:
-    #: `None` is the default folder, which is looked up only when an image is saved.
-    cache_dir: Path | None = None
-    staging_bytes: int = STAGING_BYTES
-    #: What a sleep saves and vLLM's own wake restores. It is `None` with the extension alone.
-    restore: Restore | None = Restore.ALL
-    whole_image: bool = False
+def _absolute(path: Path) -> Path:
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (pathlib's may raise)
+
+
+def _usable(path: object) -> object:
+    if path == "" or "\0" in str(path):
+        raise ValueError("No file has such a name.")
+    return path
+
+
+def _listed(images: object) -> object:
+    """A variable gives a list as JSON, and one path stands for a list of one."""
+    if isinstance(images, str) and images.startswith("["):
+        return json.loads(images)
+    return [images] if isinstance(images, str | os.PathLike) and images != LATEST else images
+
+
+_Path = Annotated[Path, BeforeValidator(_usable), AfterValidator(_absolute)]
+_Images = Annotated[
+    Literal["latest"] | Annotated[tuple[_Path, ...], Field(min_length=1)], BeforeValidator(_listed)
+]
+
+
+class Options(BaseModel, frozen=True, extra="forbid"):
+    """An engine's options. Each description completes the sentence "It must be ..."."""
+
+    #: `None` is the default folder, which is looked up only when it is needed.
+    cache_dir: _Path | None = Field(default=None, description="the path of a folder")
+    staging_bytes: units.Size = STAGING_BYTES
+    #: It is `None` with the worker extension alone, which saves nothing.
+    restore: Restore | None = Field(
+        default=Restore.ALL, description='"all", "unchanged" or "draft"'
+    )
+    whole_image: units.Flag = False
     #: Reading threads for each rank. `None` leaves that to the machine.
-    threads: int | None = None
-    always_level2: bool = False
-    #: The images to begin with, or `LATEST`.
-    start_from: tuple[Path, ...] | str | None = None
-    idle_seconds: float | None = None
-    take_turns: bool = False
-    turn_seconds: float = 10.0
-    wait_seconds: float = 300.0
-    max_waiting: int = 1024
+    threads: units.Count | None = Field(
+        default=None, le=1024, description="a whole number from 1 to 1024"
+    )
+    always_level2: units.Flag = False
+    start_from: _Images | None = Field(
+        default=None, description=f'"{LATEST}", the path of an image, or a JSON list of such paths'
+    )
+    idle_seconds: units.SecondsAboveZero | None = Field(
+        default=None, description="a time above 0, such as 90s or 5m, or be left out"
+    )
+    take_turns: units.Flag = False
+    turn_seconds: units.Seconds = 10.0
+    wait_seconds: units.Seconds = 300.0
+    max_waiting: units.Count = 1024
 
     @property
     def is_automatic(self) -> bool:
@@ -53,116 +90,59 @@ class Options:
         return self.take_turns or self.idle_seconds is not None
 
     @classmethod
-    def parse(cls, given: object) -> "Options":
+    def parse(cls, given: object, *, are_variables: bool = False) -> "Options":
+        """Raise a `ValueError` that names the option at fault. A null leaves an option unset."""
         if not isinstance(given, dict):
             raise ValueError(f"fastreload's options must be a JSON object, not {given!r}.")
-        if unknown := [key for key in given if key not in KEYS]:
-            raise ValueError(
-                f"fastreload has no option {unknown[0]!r}; its options are {', '.join(KEYS)}."
+        for key in given.keys() - KEYS:
+            raise misspelt(str(key), KEYS)
+        try:
+            return cls(**{key: value for key, value in given.items() if value is not None})
+        except ValidationError as error:
+            key = str(error.errors()[0]["loc"][0])
+            name, wanted = (
+                variable(key) if are_variables else key,
+                cls.model_fields[key].description,
             )
-        return cls(**{key: _CHECKS[key](key, value) for key, value in given.items()})
+            raise ValueError(f"{name} must be {wanted}, not {given[key]!r}.") from None
+
+    def in_force(self) -> str:
+        """Return, as JSON, every option that has an effect on this engine."""
+        values = {k: v for k, v in self if self.is_automatic or k not in _SERVER_KEYS}
+        return json.dumps(values | {"restore": self.restore and self.restore.value}, default=str)
+
+
+KEYS = list(Options.model_fields)
 
 
 def variable(key: str) -> str:
     return f"{SWITCH}_{key.upper()}"
 
 
+def misspelt(name: str, known: Collection[str]) -> ValueError:
+    """Return the error for a name that is none of the `known` ones."""
+    folded = {each.casefold(): each for each in known}
+    close = get_close_matches(name.casefold(), folded, n=1, cutoff=0.8)
+    hint = f"did you mean {folded[close[0]]}?" if close else f"it has {', '.join(known)}."
+    return ValueError(f"fastreload has no option {name!r}; {hint}")
+
+
 def is_switched_on(environment: Mapping[str, str]) -> bool:
-    text = environment.get(SWITCH, "").strip() or "0"
-    return _flag(SWITCH, _TRUTH.get(text.lower(), text))
+    return bool(units.read(units.Flag, SWITCH, environment.get(SWITCH, "").strip() or False))
 
 
 def from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
-    """Return the options that are set there, as JSON would give them. An empty one is not set."""
-    found: dict[str, Any] = {}
-    for key, check in _CHECKS.items():
-        if text := environment.get(variable(key), "").strip():
-            found[key] = text
-            if check is _flag:
-                found[key] = _TRUTH.get(text.lower(), text)
-            elif key in _NUMBERS or (key, text[0]) == ("start_from", "["):
-                with suppress(ValueError):  # The check names the variable.
-                    found[key] = json.loads(text)
-            check(variable(key), found[key])
+    """Return the options that are set there, as text. An empty variable is not set.
+
+    Raises `ValueError` for a wrong value, and for any other variable that has our prefix.
+    """
+    keys, found = {variable(key): key for key in KEYS}, {}
+    for name, text in environment.items():
+        if not (name.upper().startswith(f"{SWITCH}_") and text.strip()):
+            continue
+        if name in keys:
+            found[keys[name]] = text.strip()
+        elif not (name in _CPU_VARIABLES or _SERVICE_VARIABLE.fullmatch(name)):
+            raise misspelt(name, [*keys, *_CPU_VARIABLES])
+    Options.parse(found, are_variables=True)
     return found
-
-
-def _path(name: str, value: object, kind: str = "the path of a folder") -> Path:
-    if not value or not isinstance(value, str | os.PathLike) or "\0" in str(value):
-        raise ValueError(f"{name} must be {kind}, not {value!r}.")
-    return Path(os.path.expanduser(value)).absolute()  # noqa: PTH111 (pathlib's may raise)
-
-
-def _staging_bytes(name: str, value: object) -> int:
-    return checked_staging_bytes(value, name)
-
-
-def _restore(name: str, value: object) -> Restore:
-    if value not in [choice.value for choice in Restore]:
-        raise ValueError(f'{name} must be "all", "unchanged" or "draft", not {value!r}.')
-    return Restore(value)
-
-
-def _flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        choices = "1, 0, true or false" if name.startswith(SWITCH) else "true or false"
-        raise ValueError(f"{name} must be {choices}, not {value!r}.")
-    return value
-
-
-def _threads(name: str, value: object) -> int | None:
-    if value is None or (type(value) is int and 1 <= value <= _MAX_THREADS):
-        return value
-    raise ValueError(f"{name} must be a whole number from 1 to {_MAX_THREADS}, not {value!r}.")
-
-
-def _seconds(name: str, value: object) -> float:
-    if (
-        isinstance(value, int | float)
-        and not isinstance(value, bool)
-        and 0 <= value <= _MAX_SECONDS
-    ):
-        return float(value)
-    raise ValueError(f"{name} must be a number of seconds from 0 to {_MAX_SECONDS}, not {value!r}.")
-
-
-def _idle_seconds(name: str, value: object) -> float | None:
-    if value is None:
-        return None
-    if not (seconds := _seconds(name, value)):
-        raise ValueError(f"{name} must be above 0; leave it out for a server that never idles.")
-    return seconds
-
-
-def _count(name: str, value: object) -> int:
-    if type(value) is int and value >= 1:
-        return value
-    raise ValueError(f"{name} must be a whole number above 0, not {value!r}.")
-
-
-def _start_from(name: str, value: object) -> tuple[Path, ...] | str | None:
-    if value is None or value == LATEST:
-        return value and LATEST
-    kind = f'"{LATEST}", the path of an image, or a JSON list of such paths'
-    if isinstance(value, str) and value.startswith("["):
-        raise ValueError(f"{name} must be {kind}, not {value!r}.")
-    paths = value if isinstance(value, list | tuple) and value else [value]
-    return tuple(_path(name, path, kind) for path in paths)
-
-
-#: Each takes the name to blame and a value, and returns what `Options` holds.
-_CHECKS: dict[str, Callable[[str, object], Any]] = {
-    "cache_dir": _path,
-    "staging_bytes": _staging_bytes,
-    "restore": _restore,
-    "whole_image": _flag,
-    "threads": _threads,
-    "always_level2": _flag,
-    "start_from": _start_from,
-    "idle_seconds": _idle_seconds,
-    "take_turns": _flag,
-    "turn_seconds": _seconds,
-    "wait_seconds": _seconds,
-    "max_waiting": _count,
-}
-KEYS = list(_CHECKS)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from fastreload import device as devices
+from fastreload import units
 from fastreload.checkpoint.catalog import Catalog
 from fastreload.checkpoint.files import locate
 from fastreload.device.memory import layout
@@ -34,7 +35,7 @@ class Checkpoint:
         exclude: Iterable[str] | None = None,
         device: str | int | torch.device = "cpu",
         *,
-        staging_bytes: int = devices.STAGING_BYTES,
+        staging_bytes: int | str = devices.STAGING_BYTES,
     ) -> Iterator[tuple[str, torch.Tensor]]:
         """Yield (name, tensor) in the order of `names`, while later tensors are being read.
 
@@ -44,7 +45,7 @@ class Checkpoint:
         """
         order = self._catalog.core.select(_prefixes(include) or [""], _prefixes(exclude))
         self._check_dtypes(order)
-        limits = devices.Limits(devices.checked_staging_bytes(staging_bytes))
+        limits = devices.Limits(units.read(units.Size, "staging_bytes", staging_bytes))
         return self._stream(order, devices.choose(torch.device(device), limits))
 
     def _check_dtypes(self, order: list[int]) -> None:

@@ -13,11 +13,12 @@ import uuid
 import weakref
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import takewhile
 from pathlib import Path
 from typing import TextIO
 
+from pydantic import BaseModel
+
+from fastreload import stored
 from fastreload.errors import WakeError
 
 #: Of a ticket's JSON. Later versions may add keys, since servers of several releases may queue.
@@ -29,15 +30,16 @@ _LOCKED: weakref.WeakSet[TextIO] = weakref.WeakSet()
 os.register_at_fork(after_in_child=lambda: [file.close() for file in _LOCKED])
 
 
-@dataclass(frozen=True)
-class Ticket:
-    path: Path
+class Ticket(BaseModel, frozen=True):
+    """What a server says of itself in the queue."""
+
+    version: int
     #: The id that all of a server's processes share, and the name of its model.
     server: str
     model: str
     devices: frozenset[str]
     #: Whether the server has yet to start, and so has left nothing on its devices.
-    is_starting: bool
+    starting: bool
 
 
 class Turn:
@@ -65,7 +67,7 @@ class Turn:
 
     def adopt(self) -> None:
         """Take charge of the ticket that the server's first process drew before start-up."""
-        own = (each.path for each in _tickets(self._folder) if each.server == self._server)
+        own = (path for path, each in _tickets(self._folder) if each.server == self._server)
         self._ticket = next(own, None)
 
     def leave(self) -> None:
@@ -78,15 +80,15 @@ class Turn:
             with suppress(OSError):
                 self._lock.close()
 
-    def rivals(self) -> Iterator[Ticket]:
+    def rivals(self, *, before: Path | None = None) -> Iterator[Ticket]:
         """Yield the other servers' tickets for any of these devices, earliest first."""
-        others = _tickets(self._folder, but=self._ticket)
-        return (t for t in others if t.server != self._server and t.devices & self.devices)
+        for _, ticket in _tickets(self._folder, but=self._ticket, before=before):
+            if ticket.server != self._server and ticket.devices & self.devices:
+                yield ticket
 
     def ahead(self) -> Iterator[Ticket]:
         """Yield the rivals that go first."""
-        own = self._ticket
-        return takewhile(lambda each: not own or each.path.name < own.name, self.rivals())
+        return self.rivals(before=self._ticket)
 
     def _take_ticket(self, is_starting: bool) -> None:
         self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -108,7 +110,7 @@ class Turn:
 
 def starting_on(cache_dir: Path, device: str) -> int:
     """Count the servers that are starting on a device, or wait to."""
-    return sum(t.is_starting and device in t.devices for t in _tickets(cache_dir / "turns"))
+    return sum(t.starting and device in t.devices for _, t in _tickets(cache_dir / "turns"))
 
 
 def _names(folder: Path) -> list[str]:
@@ -118,18 +120,28 @@ def _names(folder: Path) -> list[str]:
         return []
 
 
-def _tickets(folder: Path, but: Path | None = None) -> Iterator[Ticket]:
-    """Yield those that count, and remove the rest."""
+def _tickets(
+    folder: Path, but: Path | None = None, before: Path | None = None
+) -> Iterator[tuple[Path, Ticket]]:
+    """Yield those that count, and remove the rest. Raises `WakeError` at one that is damaged."""
     for name in _names(folder):
-        if but and name == but.name:
+        if (but and name == but.name) or (before and name > before.name):
             continue
         path = folder / name
         with suppress(FileNotFoundError), path.open("rb") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
-                found = json.load(file)
-                devices = frozenset(found["devices"])
-                yield Ticket(path, found["server"], found["model"], devices, found["starting"])
+                yield path, _decoded(path, file.read())
             else:
                 path.unlink()
+
+
+def _decoded(path: Path, text: bytes) -> Ticket:
+    try:
+        return stored.decode(Ticket, text)
+    except ValueError as error:
+        raise WakeError(
+            f"The ticket {str(path)!r} is damaged ({error}), so nobody knows which devices its "
+            "server holds; put that server to sleep, or restart it."
+        ) from None

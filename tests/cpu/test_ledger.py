@@ -40,7 +40,7 @@ def test_a_link_in_place_of_the_folder_is_refused(tmp_path):
         Ledger(0, 100)
 
 
-@pytest.mark.parametrize("text", ["0", "-1", "2G", "1e9"])
+@pytest.mark.parametrize("text", ["0", "-1", "2 gigs", "1e9"])
 def test_a_wrong_size_is_refused_by_name(monkeypatch, text):
     monkeypatch.setenv("FASTRELOAD_CPU_MEMORY", text)
     with pytest.raises(ValueError, match="FASTRELOAD_CPU_MEMORY"):

@@ -54,16 +54,6 @@ def test_only_what_is_discardable_is_lost_and_nothing_moves(mode, left):
     assert [weight.data_ptr() for weight in weights] == addresses
 
 
-@pytest.mark.parametrize(("level", "left"), [(1, 7), (2, 0)])
-def test_older_releases_give_a_level_and_the_first_sleep_decides(level, left):
-    weights = sevens(2)
-    backend = backend_with(weights=weights)
-    backend.suspend(level)
-    backend.suspend(3 - level)
-    backend.resume()
-    assert values(weights) == [[left]] * 2
-
-
 def test_the_snapshot_tells_live_blocks_from_freed_ones():
     weights = sevens(8)
     backend = backend_with(weights=weights)

@@ -118,7 +118,6 @@ class Engine:
         self.install(self.clean)
         self.rpc("discard_as", "ones")
         self.rpc("forget_failures")
-        self.rpc("discard_whole_pool", False)
         if self.status()["asleep"]:
             self.wake_up(["weights"])
         else:

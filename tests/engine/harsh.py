@@ -5,13 +5,10 @@ Mix `Harsh` into the engine's worker extension, and call its methods through `co
     rpc("fail_next", 1, "wake_up", "midway", "weights")  # Rank 1 maps half of its weights.
     rpc("fail_next", 0, "sleep", "after")                # Rank 0 frees everything, then raises.
     rpc("forget_failures")                               # Whatever has not struck is taken back.
-    rpc("discard_whole_pool", True)                      # Level 2 acts as up to vLLM 0.33.
     rpc("probe_unregistered")                            # {"target:NAME": SHA-256}
     rpc("count_loans")                                   # Needs HARSH=extensible.
 
-A failure is raised by the sleep backend, under vLLM's worker and whatever wraps it. While
-`discard_whole_pool` is on, `getattr(worker, "_discardable_parameters", None) is None`, but
-`hasattr` is still true.
+A failure is raised by the sleep backend, under vLLM's worker and whatever wraps it.
 
 `HARSH=name,name` must be in the environment of the engine's process before it imports this
 module. The switches may be combined, and none changes what the model computes.
@@ -27,7 +24,7 @@ module. The switches may be combined, and none changes what the model computes.
   a CPU tensor like every other: only the pool's snapshot tells it apart.
 - `extensible`: the KV cache is `model_runner.extensible_kv_cache`, outside the pools, and the
   device has no free memory until it is released. vLLM lends it to a load only during a pause
-  with `clear_cache=True`, which `sleep(0)` is not. It needs vLLM 0.35.
+  with `clear_cache=True`, which `sleep(0)` is not.
 
 `probe_unregistered` covers the tensors of `emptied` and `foreign`, which `probe_tensors` misses.
 Both give "asleep" for the hash of a sleeping tensor. Any other read of one kills the worker with
@@ -36,7 +33,7 @@ SIGSEGV, and the log has the Python stack.
 
 import os
 
-from engine import harsh_cache, harsh_faults, harsh_kernels, harsh_pool
+from engine import harsh_cache, harsh_faults, harsh_kernels
 from fastreload.bench.probe import fingerprint
 
 SWITCHES = {
@@ -68,10 +65,6 @@ class Harsh:
     def forget_failures(self):
         """Takes back each `fail_next` that has not struck."""
         harsh_faults.disarm(self.sleep_mode_backend)
-
-    def discard_whole_pool(self, on):
-        """Level 2 keeps only buffers, as it does up to vLLM 0.33."""
-        harsh_pool.discard_whole(self, on)
 
     def probe_unregistered(self):
         """The SHA-256 of each tensor that a switch keeps outside parameters and buffers."""

@@ -56,6 +56,7 @@ def interleave_experts():
         plain = SimpleNamespace(
             w13_weight=w13, w2_weight=layer.w2_weight, expert_map=layer.expert_map
         )
+        plain.apply_router_weight_on_input = layer.apply_router_weight_on_input
         return stock_forward(method, plain, *args, **kwargs)
 
     @_after(Method, "process_weights_after_loading")

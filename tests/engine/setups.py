@@ -36,7 +36,7 @@ class Setup:
 
 
 SETUPS = {
-    "stock": Setup("mtp", "stock"),
+    "stock": Setup("eagle", "stock"),
     "ext-mtp": Setup("mtp", "extension"),
     "ext-eagle": Setup("eagle", "extension"),
     "ext-tp2": Setup("mtp-fp8", "extension", FIRST_REPORT, apart=True),

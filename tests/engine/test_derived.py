@@ -33,6 +33,13 @@ def test_other_architectures_get_back_every_tensor(engine, route):
     assert engine.rpc("probe_attributes") == attributes
 
 
+@on("mla", "hybrid")
+def test_a_request_that_the_cpu_platform_cannot_run_is_refused_and_ends_nothing(engine):
+    with pytest.raises(ChildError, match="FASTRELOAD_CPU can sleep and wake"):
+        engine.decode()
+    engine.assert_as_started()
+
+
 @on("mla")
 def test_derived_weights_follow_a_new_checkpoint_through_a_sleep(engine):
     before = engine.tensors() | engine.rpc("probe_attributes")[0]
@@ -91,9 +98,8 @@ def test_a_lora_adapter_survives(engine, adapter, route):
 
 
 @on("lora")
-def test_an_adapter_outlasts_a_sleep_that_discards_the_whole_pool(engine, adapter):
+def test_an_adapter_is_refused_asleep_and_the_loaded_one_stays(engine, adapter):
     adapted = engine.decode(adapter=adapter)
-    engine.rpc("discard_whole_pool", True)
     engine.sleep(2)
     with pytest.raises(ChildError, match="weights are asleep"):
         engine.add_lora(adapter)

@@ -12,9 +12,7 @@ def new(engine):
 
 
 @on("harsh")
-@pytest.mark.parametrize("is_whole_pool", [False, True])
-def test_weights_outside_the_parameters_outlast_a_sleep(engine, new, is_whole_pool):
-    engine.rpc("discard_whole_pool", is_whole_pool)
+def test_weights_outside_the_parameters_outlast_a_sleep(engine, new):
     engine.update(sources.mapping, new, ["down_proj", "o_proj"])
     assert engine.changed() == engine.named("packed") | engine.named("opaque") != set()
     updated = engine.tensors()

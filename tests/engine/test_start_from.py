@@ -10,7 +10,8 @@ from engine.setups import Setup
 from fastreload.bench.child import ChildError
 from models import checkpoints
 
-[IMAGE_1] = (Path(__file__).parents[1] / "released" / "stored").glob("updates-*")
+STORED = Path(__file__).parents[1] / "released" / "stored"
+[IMAGE_1] = STORED.glob("updates-*")
 
 
 def hashes(engine):
@@ -63,3 +64,25 @@ def test_an_image_of_version_1_is_named_by_its_path(start, tmp_path):
     assert engine.changed() == {"target:model.norm.weight"}
     engine.update(dict, {"model.norm.weight": torch.arange(256.0) / 128 + 1})
     engine.assert_as_started()
+
+
+def test_a_save_of_version_2_starts_an_engine_that_has_no_sleep_mode(start, tmp_path):
+    options = {"cache_dir": shutil.copytree(STORED / "save-2", tmp_path / "save")}
+    options["start_from"] = "latest"
+    engine = start(Setup("dense", "switch", {"enable_sleep_mode": False}, options))
+    engine.reload(route="stream")
+    assert engine.changed() == {"target:model.norm.weight"}
+    engine.update(dict, {"model.norm.weight": torch.arange(256.0) / 128 + 1})
+    engine.assert_as_started()
+
+
+@pytest.mark.parametrize(
+    ("variables", "cause"),
+    [
+        ({"FASTRELOAD_START_FROM": "latest"}, "start_from would have no effect"),
+        ({"FASTRELOAD": "1", "FASTRELOAD_STARTFROM": "latest"}, "mean FASTRELOAD_START_FROM"),
+    ],
+)
+def test_an_engine_that_would_drop_start_from_does_not_start(start, variables, cause):
+    with pytest.raises(ChildError, match=cause):
+        start(Setup("dense", "extension"), **variables)

@@ -6,6 +6,7 @@ import pytest
 from engine.setups import on
 from fastreload.bench import machine
 from fastreload.bench.child import ChildError
+from fastreload.engine.internals import NEED_ALL_MEMORY, NEED_WEIGHTS
 
 
 @on("ext-mtp", "fmt-mtp-fp8")
@@ -59,4 +60,20 @@ def test_restore_draft_names_the_part_of_the_target_that_was_not_rewritten(engin
         engine.wake_up(["kv_cache"])
     engine.rpc("load_as_trainer", str(engine.shard), "k_proj")
     engine.wake_up(["kv_cache"])
+    engine.assert_as_started()
+
+
+@on("fmt-tp2")
+@pytest.mark.parametrize("level", [1, 2])
+def test_no_method_of_vllms_worker_meets_sleeping_memory(engine, level):
+    engine.sleep(level)
+    for method in NEED_WEIGHTS.split():
+        with pytest.raises(ChildError, match=f"{method} needs memory that is asleep"):
+            engine.rpc(method)
+    engine.wake_up(["weights"])
+    assert all(engine.rpc("compute_weight_checksums"))
+    for method in NEED_ALL_MEMORY.split():
+        with pytest.raises(ChildError, match=r"asleep \(kv_cache\)"):
+            engine.rpc(method)
+    engine.wake_up()
     engine.assert_as_started()

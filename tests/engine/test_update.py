@@ -1,7 +1,5 @@
 """`fastreload.update`. The oracle is a reload of a checkpoint with the same values."""
 
-from importlib.metadata import version
-
 import pytest
 import torch
 from engine import sources
@@ -29,8 +27,7 @@ def expected(engine, new, tmp_path, parts=("",)):
 
 
 def is_repacked(engine):
-    replaces_fp8_parameters = version("vllm").startswith("0.32.") and "fp8" in engine.setup.kind
-    return replaces_fp8_parameters or "quantization" in engine.setup.kwargs
+    return "quantization" in engine.setup.kwargs
 
 
 def assert_serving(engine, tensors):

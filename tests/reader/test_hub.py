@@ -38,10 +38,10 @@ def hub(tmp_path, monkeypatch):
 
 
 def test_a_real_model_from_the_hub_equals_safetensors(inspect):
-    repo = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    found = read(repo, include=["model.layers.1", "model.norm."])
+    repo = "sentence-transformers/all-MiniLM-L6-v2"
+    found = read(repo, include=["encoder.layer.1", "pooler."])
     expected = reference(huggingface_hub.hf_hub_download(repo, "model.safetensors"))
-    assert found.keys() == {n for n in expected if n.startswith(("model.layers.1", "model.norm."))}
+    assert found.keys() == {n for n in expected if n.startswith(("encoder.layer.1", "pooler."))}
     assert [name for name in found if found[name] != expected[name]] == []
     assert json.loads(inspect(repo, "--json")[1])["tensors"] == len(expected)
 

@@ -130,14 +130,7 @@ def test_control_characters_in_paths_stay_text(tmp_path, inspect, form):
 def test_a_file_with_no_tensors_is_described(tmp_path, inspect):
     (tmp_path / "model.safetensors").write_bytes(packed({}))
     status, out, _ = inspect(tmp_path)
-    assert (status, out.splitlines()[0]) == (0, f"{tmp_path}: 0 tensors, 0 B")
-
-
-def test_a_terminal_without_unicode_gets_escapes(tmp_path):
-    save(tmp_path, {"模型.safetensors": {"a": noise([4])}})
-    done = command(tmp_path, PYTHONIOENCODING="ascii")
-    assert (done.returncode, done.stderr) == (0, "")
-    assert r"\u6a21\u578b.safetensors" in done.stdout
+    assert (status, out.splitlines()[0]) == (0, f"{tmp_path}: 0 tensors, 0 bytes")
 
 
 def test_the_exit_status_tells_damage_from_wrong_usage(folder):

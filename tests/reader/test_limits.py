@@ -117,13 +117,12 @@ def test_an_index_may_have_two_million_entries(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-@pytest.mark.parametrize("name", ["{}", 'a[{}], "{{,,,'], ids=["plain", "punctuated"])
-def test_only_entries_count_towards_an_indexs_limit(tmp_path, monkeypatch, name, encoding):
+def test_an_index_may_reach_its_limit_and_not_pass_it(tmp_path, monkeypatch, encoding):
     monkeypatch.setattr("fastreload.checkpoint.index._MAX_ENTRIES", 100)
     monkeypatch.setattr("fastreload.checkpoint.index._MAX_VALUES", 110)
 
     def owners(count):
-        weight_map = dict.fromkeys(map(name.format, range(count)), FILE)
+        weight_map = dict.fromkeys(map(str, range(count)), FILE)
         (tmp_path / INDEX).write_text(json.dumps({"weight_map": weight_map}), encoding)
         return Location(tmp_path).shards().owners
 

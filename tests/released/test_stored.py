@@ -1,6 +1,6 @@
 """Files that a release wrote. They are never written again: a new version gets a new file.
 
-The image is from an engine on the `dense` test model, whose final norm an update had set to
+Each image is from an engine on the `dense` test model, whose final norm an update had set to
 `arange(256) / 128 + 1`. The benchmark is of the `mtp` test model.
 """
 

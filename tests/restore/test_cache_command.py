@@ -55,7 +55,7 @@ def test_list_describes_each_image_and_removes_none(tmp_path, files, capsys):
         "updates in use": r"5.10 kB  m1\x1b[2J target, rank 0  (in use)",
         "unused": r"5.10 kB  m2\x1b[2J target, rank 0  (unused)",
         "updates": r"5.10 kB  m3\x1b[2J target, rank 0  (unused)",
-        "partial": "4 B  incomplete  (unused)",
+        "partial": "4 bytes  incomplete  (unused)",
         "not ours": None,
     }
     assert left(files) == set(files)

@@ -27,10 +27,6 @@ DIGESTS = base64.b64encode(struct.pack("<3Q", *reference.digests(BIAS, WEIGHT)))
 V2_HEADER = {
     "__metadata__": {
         "fastreload_image": "2",
-        "model": "modèle",
-        "role": "target",
-        "rank": "1",
-        "updates": "false",
         "labels": '{"model": "mod\\u00e8le", "role": "target", "rank": 1, "updates": false, '
         '"engine": 2, "layout": {"tensor": 4}, "run": "run", "sequence": 3, '
         '"members": ["2/0/draft"]}',
@@ -42,8 +38,17 @@ V2_HEADER = {
     "bias@0": {"dtype": "U8", "shape": [4], "data_offsets": [262144, 262148]},
     "weight@262144": {"dtype": "U8", "shape": [4], "data_offsets": [262148, 262152]},
 }
-V2_START = (4088).to_bytes(8, "little") + json.dumps(V2_HEADER).encode().ljust(4088)
-V2 = V2_START + WEIGHT[:CHUNK] + BIAS + b"tail"
+#: Some images of version 2 repeat these labels as keys of their own, which nothing reads.
+REPEATED = {"model": "modèle", "role": "target", "rank": "1", "updates": "false"}
+
+
+def packed(header):
+    start = (4088).to_bytes(8, "little") + json.dumps(header).encode().ljust(4088)
+    return start + WEIGHT[:CHUNK] + BIAS + b"tail"
+
+
+V2 = packed(V2_HEADER)
+V2_REPEATING = packed(V2_HEADER | {"__metadata__": V2_HEADER["__metadata__"] | REPEATED})
 
 
 @pytest.fixture
@@ -58,8 +63,9 @@ def test_an_image_is_written_in_the_layout_of_version_2(tmp_path, host, tensors)
     assert path.name == V2_NAME
 
 
-def test_an_image_of_version_2_is_adopted_and_replayed(tmp_path, host, tensors):
-    (tmp_path / V2_NAME).write_bytes(V2)
+@pytest.mark.parametrize("stored", [V2, V2_REPEATING], ids=["plain", "repeating"])
+def test_an_image_of_version_2_is_adopted_and_replayed(tmp_path, host, tensors, stored):
+    (tmp_path / V2_NAME).write_bytes(stored)
     inode, before = (tmp_path / V2_NAME).stat().st_ino, held(tensors)
     taken = snapshot(tensors, host, tmp_path)
     destroy(tensors)
@@ -109,6 +115,7 @@ def test_an_image_and_its_checkpoint_are_enough_to_rebuild_and_verify_a_model(tm
         (DIGESTS[:8], DIGESTS[8:16], "not the image that was saved"),
         ("bias@0", "bias_0", "damaged header"),
         ("262148]]", "962148]]", "damaged header"),
+        ('rank\\": 1', 'rank\\":[]', r"damaged header \(\['rank'\]"),
         ('"manifest"', '"manifold"', "damaged header"),
         ('"layout', '"layoff', "damaged header"),
     ],
@@ -117,7 +124,7 @@ def test_any_other_file_is_refused_and_then_replaced(tmp_path, host, tensors, ol
     (path := tmp_path / V2_NAME).write_bytes(V2.replace(old.encode(), new.encode()))
     storages = Storages(tensors.items())
     everything = torch.ones(3, dtype=torch.bool)
-    with pytest.raises(CheckpointError, match=message):
+    with pytest.raises(CheckpointError, match=f"{V2_NAME}.*{message}"):
         image.Contents(storages, everything, host.digests(storages.data)).plan(opened(path))
     snapshot(tensors, host, tmp_path, labels=LABELS)
     assert path.read_bytes() == V2

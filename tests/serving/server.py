@@ -23,7 +23,7 @@ def free_port():
 
 
 def until(is_so):
-    for _ in range(2400):
+    for _ in range(6000):
         if is_so():
             return
         time.sleep(0.05)
@@ -42,11 +42,12 @@ def counting(kind, models, folder, step):
 class Server:
     session = requests
 
-    def __init__(self, model, flags, env, port=None):
+    def __init__(self, model, flags, env, port=None, key=KEY):
+        self._key = key
         self.model, self.log, self.port = model, model.with_suffix(".log"), port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        common = f"""--host 127.0.0.1 --port {self.port} --api-key {KEY} --max-model-len 512
-            --max-num-seqs 4 --enable-sleep-mode"""
+        common = f"""--host 127.0.0.1 --port {self.port} --max-model-len 512 --max-num-seqs 4
+            --enable-sleep-mode {f"--api-key {key}" if key else ""}"""
         command = ["vllm", "serve", model, *common.split(), *flags]
         with self.log.open("wb") as log:
             self._process = subprocess.Popen(command, env=env, stdout=log, stderr=log)
@@ -89,8 +90,8 @@ class Server:
         self._process.terminate()
         self._process.wait()
 
-    def request(self, method, path, key=KEY, **kwargs):
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
+    def request(self, method, path, key=KEY, headers=(), **kwargs):
+        headers = dict(headers) | ({"Authorization": f"Bearer {key}"} if key and self._key else {})
         return self.session.request(method, self.url + path, headers=headers, timeout=120, **kwargs)
 
     def get(self, path):

@@ -36,6 +36,7 @@ def mock():
     ("status", "body", "said"),
     [
         (404, "", "VLLM_PLUGINS=fastreload"),
+        (403, "", "obeys only its own host"),
         (502, "<html>", "answered 502 with no report"),
         (200, "[]", "answered 200 with no report"),
         (500, json.dumps({"ok": False, "error": "a\x1b[2Jb\nc"}), r"a\x1b[2Jb\nc"),
@@ -49,8 +50,9 @@ def test_an_unhelpful_answer_is_one_clear_line(mock, capsys, status, body, said)
 
 
 def test_a_table_shows_the_servers_that_answer_beside_one_that_does_not(mock, capsys):
-    released = {"ok": True, "asleep": False, "mapped": True, "last": None}
-    mock.answers = [(200, json.dumps(released | {"server": {"model_name": "a\x1b[2J"}}))]
+    server = {"model_name": "a\x1b[2J", "turn": None, "devices": [], "in_flight": 0, "waiting": 0}
+    report = {"ok": True, "state": "serving", "mapped": True, "last": None, "server": server}
+    mock.answers = [(200, json.dumps(report))]
     assert main(["status", mock.url, f"127.0.0.1:{free_port()}"]) == 1
     shown = capsys.readouterr()
     _, first, second = shown.out.splitlines()
@@ -68,6 +70,15 @@ def test_the_key_does_not_follow_a_redirect(mock, monkeypatch):
     mock.answers = [(302, ""), (404, "")]
     main(["status", mock.url])
     assert mock.keys == ["Bearer secret", None]
+
+
+def test_the_key_does_not_go_to_a_proxy_that_the_environment_names(mock, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "secret")
+    monkeypatch.setenv("http_proxy", mock.url)
+    monkeypatch.setenv("no_proxy", "")
+    mock.answers = [(404, "")]
+    assert main(["status", f"127.0.0.1:{free_port()}", "--timeout", "1m"]) == 1
+    assert not mock.keys
 
 
 def test_a_key_that_no_header_can_hold_is_not_sent_or_shown(mock, monkeypatch, capsys):

@@ -7,6 +7,8 @@ from contextlib import closing
 
 import pytest
 from fastreload.cli import main
+from fastreload.engine import routes
+from fastreload.engine.routes import Effect
 from serving.server import KEY, Server, counting, until
 
 
@@ -16,9 +18,11 @@ def started(tmp_path_factory, models, engine_env):
     for step in (1, 2):
         counting("moe", models, folder / f"step-{step}", step)
     (folder / "current").symlink_to("step-1")
-    env = engine_env | {"FASTRELOAD": "1", "FASTRELOAD_IDLE_SECONDS": "2"}
+    env = engine_env | {"FASTRELOAD": "1", "FASTRELOAD_IDLE_SECONDS": "2s"}
+    env |= {"VLLM_ENABLE_RESPONSES_API_STORE": "1"}
     env |= {"VLLM_SERVER_DEV_MODE": "1", "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "900"}
     flags = ["--data-parallel-size", "2", "--api-server-count", "2", "--served-model-name", "m"]
+    flags += ["--chat-template", "{% for m in messages %}{{ m.content }} {% endfor %}"]
     with closing(Server(folder / "current", flags, env)) as server:
         server.wait()
         yield server, server.connect_to_each(2)
@@ -57,6 +61,59 @@ def test_only_an_inference_request_with_the_key_wakes_it(server, started):
         assert list(pool.map(counts, [server, *[started[0]] * 3])) == [["13", "14"]] * 4
     assert server.metric("fastreload_wakes_total") == wakes + 1
     assert server.metric("fastreload_wait_seconds_sum", model_name="m") > 0
+
+
+def calls(server):
+    """Returns every route of the server that is no GET, each with the effect that we give it."""
+    paths = server.get("/openapi.json").json()["paths"].items()
+    found = [(method.upper(), path) for path, methods in paths for method in methods]
+    return {call: routes.effect_of(*call, b"") for call in found if call[0] != "GET"}
+
+
+def test_every_route_that_counts_as_inference_runs_the_model(started):
+    """A new release's route that changes state must be added to `engine/routes.py`."""
+    found = {path for (_, path), effect in calls(started[0]).items() if effect is Effect.INFERENCE}
+    assert {path for path in found if not path.startswith("/v1/fastreload/")} <= {
+        *("/v1/completions", "/v1/chat/completions", "/v1/chat/completions/batch", "/invocations"),
+        *("/v1/responses", "/v1/messages", "/v1/decisions", "/v1/systemone", "/cohere/v2/chat"),
+        *("/generative_scoring", "/inference/v1/generate"),
+    }
+
+
+def test_no_route_wakes_it_or_changes_it_without_the_key(started):
+    server = started[0]
+    fall_asleep(server)
+    before, found = server.do("status")["server"], calls(server)
+    assert found.keys() >= {("POST", "/wake_up"), ("POST", "/checkpoint/prepare")}
+    for call, effect in found.items():
+        status = server.request(*call, key=None, json={}).status_code
+        assert status == 401 or not effect, call
+    for path in server.get("/openapi.json").json()["paths"]:
+        server.request("GET", path, key=None)
+    after = server.do("status")
+    assert (after["state"], after["server"]["wakes"]) == ("asleep", before["wakes"])
+    assert after["server"]["refusals"]["keyless"] > before["refusals"].get("keyless", 0)
+    assert counts(server) == ["13", "14"]
+
+
+def test_no_route_touches_the_memory_of_a_server_that_an_operator_put_to_sleep(started):
+    server = started[0]
+    server.do("sleep")
+    body = {"prompt": "10", "method": "compute_weight_checksums", "update_info": {}}
+    body |= {"init_info": {}, "new_version": "1", "new_data_parallel_size": 2}
+    for (method, path), effect in calls(server).items():
+        if effect is not Effect.WAKE and not path.startswith("/v1/fastreload/"):
+            for action in ("checksum", "reset"):
+                server.request(method, path, json=body | {"action": action})
+    assert "asleep" in server.post("/weight_checker", json={"action": "reset"}).text
+    assert server.do("wake")["verified"] and counts(server) == ["13", "14"]
+
+
+def test_a_response_in_the_background_holds_off_a_sleep(started):
+    server, body = started[0], {"input": "10 11 12", "max_output_tokens": 40, "temperature": 0}
+    session = server.through(started[1][0])
+    assert session.post("/v1/responses", json=body | {"background": True}).ok
+    assert server.do("status")["server"]["in_flight"] == 1
 
 
 @pytest.mark.parametrize(

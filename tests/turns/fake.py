@@ -4,13 +4,14 @@ import asyncio
 import selectors
 from pathlib import Path
 
+from fastreload.engine.routes import Effect
 from fastreload.errors import WakeError
 from fastreload.options import Options
 from fastreload.server.control import Control
 from fastreload.server.keeper import Keeper
 from fastreload.server.place import Place
 from fastreload.server.view import View
-from fastreload.server.visits import Refused, Visit
+from fastreload.server.visits import Refused
 from fastreload.turns import Turn
 from fastreload.worker.state import UNMAPPED
 
@@ -155,10 +156,10 @@ class Server:
     def state(self):
         return self.control.state.value
 
-    async def request(self, seconds=0.1, visit=Visit.REQUEST):
+    async def request(self, seconds=0.1, effect=Effect.INFERENCE):
         """Returns what the engine gave, or the refusal."""
         try:
-            leave = await self.keeper.enter(visit)
+            leave = await self.keeper.enter(effect)
         except Refused as refused:
             return refused
         try:
@@ -166,9 +167,9 @@ class Server:
         finally:
             await leave(True)
 
-    async def call_vllm(self, visit, action):
+    async def call_vllm(self, effect, action):
         """Makes an operator's call on one of vLLM's own routes."""
-        leave = await self.keeper.enter(visit)
+        leave = await self.keeper.enter(effect)
         try:
             await action()
         except WakeError:

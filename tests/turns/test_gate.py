@@ -60,12 +60,15 @@ def sleeper(request, tmp_path):
             app.add_api_route(path, echo, methods=["GET", "POST"])
 
         async def respond_in_background():
-            responses.background_tasks["id"] = ensure_future(sleep(60))
+            frontend.tasks.add(ensure_future(sleep(60)))
 
-        responses = app.state.openai_serving_responses = SimpleNamespace(background_tasks={})
+        frontend = SimpleNamespace(options=server.control.options, tasks=set())
+        frontend.route_path = lambda scope: scope["path"]
+        frontend.has_key = lambda headers: "key" in headers
+        frontend.background_tasks = lambda path: set(frontend.tasks)
         app.add_api_route("/v1/responses", respond_in_background, methods=["POST"])
         app.add_api_websocket_route("/v1/realtime", talk)
-        app.add_middleware(Gate, entrance=Entrance(desk, True, lambda headers: "key" in headers))
+        app.add_middleware(Gate, entrance=Entrance(frontend, desk))
         await sleep(11)
         return server, app
 
@@ -106,6 +109,15 @@ async def test_what_needs_no_weights_leaves_it_asleep(sleeper):
     clients += [Client(app, "/new", key=False)]
     assert [(await each.reply())[0] for each in clients] == [200, 200, 200, 200, 404, 401]
     assert server.engines.calls == ["sleep 2"]
+
+
+@pytest.mark.parametrize("path", ["/new", "/collective_rpc"])
+async def test_a_call_without_the_key_never_gets_in_and_is_counted(sleeper, path):
+    server, app = await sleeper()
+    await Client(app, path).reply()
+    # It is refused before its body is read, and although the server is awake.
+    assert (await Client(app, path, is_whole=False, key=False).reply())[0] == 401
+    assert (server.state, server.control.lobby.refusals) == ("serving", {"keyless": 1})
 
 
 async def test_a_refusal_is_an_openai_error_that_says_when_to_retry(sleeper):

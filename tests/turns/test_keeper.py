@@ -6,7 +6,8 @@ from functools import partial
 
 import pytest
 from fastreload import WakeError
-from fastreload.server.visits import Reason, Visit
+from fastreload.engine.routes import Effect
+from fastreload.server.visits import Reason
 from turns.fake import Server, now
 
 
@@ -56,16 +57,6 @@ async def test_a_request_that_meets_a_sleep_half_way_is_served_after_it(idler):
     assert server.engines.calls == ["sleep 2", "wake"]
 
 
-async def test_requests_without_the_key_neither_wake_it_nor_keep_it_awake(idler):
-    server, requests = await idler(), []
-    for _ in range(15):
-        requests.append(ensure_future(server.request(1.5, Visit.KEYLESS)))
-        await sleep(1)
-    answers = await gather(*requests)
-    assert answers[:10] == [0] * 10 and answers[-1].reason is Reason.KEYLESS
-    assert server.engines.calls == ["sleep 2"]
-
-
 async def test_the_number_that_wait_is_bounded(idler):
     server = await asleep(idler, max_waiting=3)
     *served, refused = await gather(*(server.request() for _ in range(4)))
@@ -86,8 +77,8 @@ async def test_what_an_operator_has_stopped_stays_so(idler, is_asleep, way):
     if way == "route":
         await server.keeper.ask("sleep")
     else:
-        visit, level = (Visit.SLEEP, 1) if way == "sleep" else (Visit.CONTROL, 0)
-        await server.call_vllm(visit, partial(server.engines.sleep, level, "wait"))
+        effect, level = (Effect.SLEEP, 1) if way == "sleep" else (Effect.CONTROL, 0)
+        await server.call_vllm(effect, partial(server.engines.sleep, level, "wait"))
     calls = len(server.engines.calls)
     await sleep(60)
     assert (await server.request()).reason is Reason.OPERATOR
@@ -95,7 +86,7 @@ async def test_what_an_operator_has_stopped_stays_so(idler, is_asleep, way):
     if way == "route":
         await server.keeper.ask("wake")
     else:
-        await server.call_vllm(Visit.WAKE if level else Visit.CONTROL, server.engines.wake)
+        await server.call_vllm(Effect.WAKE if level else Effect.CONTROL, server.engines.wake)
     assert await server.request() == 0
     await sleep(11)
     assert (server.state, await server.request()) == ("asleep", 0)
@@ -182,9 +173,9 @@ async def test_an_idler_that_cannot_save_goes_on_serving_and_seldom_retries(idle
 
 async def test_vllms_own_routes_take_and_free_the_turn(pair):
     first, second = await pair()
-    await first.call_vllm(Visit.WAKE, first.engines.wake)
+    await first.call_vllm(Effect.WAKE, first.engines.wake)
     assert (first.state, second.state) == ("serving", "asleep")
-    await first.call_vllm(Visit.ABORT_AND_SLEEP, partial(first.engines.sleep, 1, "abort"))
+    await first.call_vllm(Effect.ABORT_AND_SLEEP, partial(first.engines.sleep, 1, "abort"))
     assert await second.request() == 0
     assert first.engines.collisions + second.engines.collisions == 0
 
@@ -192,7 +183,7 @@ async def test_vllms_own_routes_take_and_free_the_turn(pair):
 async def test_a_failed_wake_on_vllms_own_route_gives_the_device_back(pair):
     first, second = await pair()
     first.engines.faults["wake"] = "The file is cut off."
-    await first.call_vllm(Visit.WAKE, first.engines.wake)
+    await first.call_vllm(Effect.WAKE, first.engines.wake)
     assert (await second.request(), second.engines.collisions) == (0, 0)
 
 
@@ -217,14 +208,14 @@ async def test_a_client_that_hangs_up_as_it_is_let_in_is_not_waited_for(idler):
 
 async def test_a_sleep_that_vllm_rejects_changes_nothing(idler):
     server = await asleep(idler)
-    await (await server.keeper.enter(Visit.SLEEP))(False)
+    await (await server.keeper.enter(Effect.SLEEP))(False)
     assert await server.request() == 0
 
 
 async def test_calls_that_overlap_count_once(idler):
     server = await asleep(idler)
-    await gather(*(server.call_vllm(Visit.WAKE, server.engines.wake) for _ in range(4)))
-    stock = server.call_vllm(Visit.SLEEP, partial(server.engines.sleep, 2, "wait"))
+    await gather(*(server.call_vllm(Effect.WAKE, server.engines.wake) for _ in range(4)))
+    stock = server.call_vllm(Effect.SLEEP, partial(server.engines.sleep, 2, "wait"))
     await gather(stock, server.keeper.ask("sleep", mode="abort"))
     assert server.control.wakes == {"operator": 1}
     assert server.control.sleeps == {"idle": 1, "operator": 1}
@@ -249,7 +240,7 @@ async def test_a_pause_can_abort_what_a_drain_waits_for_and_then_stays(pair, dra
     long = ensure_future(second.request(100))
     cause = ensure_future(first.request() if drain == "turn" else second.keeper.ask("reload"))
     await sleep(1)
-    await second.call_vllm(Visit.CONTROL, partial(second.engines.sleep, 0, "abort"))
+    await second.call_vllm(Effect.CONTROL, partial(second.engines.sleep, 0, "abort"))
     await sleep(5)
     assert (await long, second.state) == ("abort", "paused")
     cause.cancel()
@@ -258,7 +249,7 @@ async def test_a_pause_can_abort_what_a_drain_waits_for_and_then_stays(pair, dra
 async def test_a_reload_waits_for_a_sleep_on_vllms_own_route(idler):
     server = await idler()
     long = ensure_future(server.request(5))
-    stock = ensure_future(server.call_vllm(Visit.SLEEP, partial(server.engines.sleep, 2, "wait")))
+    stock = ensure_future(server.call_vllm(Effect.SLEEP, partial(server.engines.sleep, 2, "wait")))
     await sleep(1)
     report = await server.keeper.ask("reload")
     assert (report["ok"], report["state"], await long, stock.done()) == (True, "asleep", 0, True)

@@ -75,6 +75,18 @@ def test_a_ticket_keeps_its_format(tmp_path):
     assert json.loads(ticket.read_text()) == expected | {"devices": sorted(turn.devices)}
 
 
+@pytest.mark.parametrize("text", [b"", b'{"version": 1, "serv', b"[]", b"\xff", b'{"devices": 3}'])
+def test_a_damaged_ticket_is_named_and_gives_nobody_the_device(tmp_path, text):
+    holder = joined(tmp_path, "holder", "0")
+    [ticket] = tmp_path.glob("turns/*.ticket")
+    ticket.write_bytes(text)
+    waiter = joined(tmp_path, "waiter", "0")
+    with pytest.raises(WakeError, match=f"{ticket.name}' is damaged"):
+        ahead(waiter)
+    holder.leave()
+    assert ahead(waiter) == []
+
+
 def test_a_folder_that_cannot_be_written_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(WakeError, match=r"file/turns.*cannot be written"):

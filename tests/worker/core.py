@@ -2,7 +2,6 @@
 
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
 from enum import Enum
 from types import SimpleNamespace
 
@@ -173,7 +172,7 @@ class CoreInStep(CoreProcess):
 _FAKES = {"Executor": Executor, "EngineCore": Core, "EngineCoreProc": CoreProcess}
 for _patch in patches.PATCHES:
     # The fakes are not made from vLLM's configuration.
-    if (_fake := _FAKES.get(_patch.owner.partition(":")[2])) and _patch.method != "__init__":
+    if (_fake := _FAKES.get(_patch.owner)) and _patch.method != "__init__":
         patches.patch_class(_fake, _patch)
 
 
@@ -225,7 +224,7 @@ class Engine(LLM):
         self.caches = [folder / f"cache-{number}" for number in range(len(self.ranks))]
         if shared_cache := options.get("cache_dir"):
             self.caches = [shared_cache] * len(self.ranks)
-        chosen = [replace(Options(**options), cache_dir=cache) for cache in self.caches]
+        chosen = [Options.model_construct(**options | {"cache_dir": c}) for c in self.caches]
         pairs = zip(self.ranks, chosen, strict=True)
         self.workers = at_once([lambda pair=pair: Worker(*pair) for pair in pairs])
         for worker in self.workers:

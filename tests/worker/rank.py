@@ -2,11 +2,13 @@
 
 import threading
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import torch
 from fastreload import WorkerExtension
 from fastreload.device import Limits
 from fastreload.device.host import Host
+from fastreload.engine.internals import ATTRIBUTES
 from fastreload.worker.controller import Controller
 from fastreload.worker.engine import TAGS, WEIGHTS
 from worker.model import SHAPE, TARGET, Module
@@ -92,10 +94,7 @@ class Rank:
         return self._groups[1].gather(self.number, values) if across_engines else values
 
     def sleep(self, level):
-        self.touch("sleep")
-        self.sleep_again(level)
-
-    def sleep_again(self, level):
+        self.hit("sleep")
         if WEIGHTS not in self.asleep:
             self._backup = [
                 (t, t.clone()) for t, is_lost in self._memory() if level < 2 or not is_lost
@@ -156,6 +155,8 @@ class Rank:
 
 class Worker(WorkerExtension):
     """What vLLM's worker does by itself. The real patches wrap it."""
+
+    model_runner = SimpleNamespace(**dict.fromkeys(ATTRIBUTES["model_runner"].split()))
 
     def __init__(self, rank, options):
         self.rank = rank

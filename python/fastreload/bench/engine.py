@@ -3,12 +3,14 @@
 import os
 import time
 from dataclasses import dataclass
+from importlib.metadata import version
 from typing import Any
 
 from fastreload import WorkerExtension
 from fastreload.bench.methods import Method
 from fastreload.bench.probe import Probe, acceptance
-from fastreload.errors import Error, WakeError
+from fastreload.engine import caller
+from fastreload.errors import WakeError
 
 
 class Extended(Probe, WorkerExtension):
@@ -30,43 +32,32 @@ class Facts:
 
 
 class Engine:
-    def __init__(self, method: Method, flags: list[str], cache_dir: str) -> None:
+    def __init__(self, method: Method, flags: list[str], options: dict[str, Any]) -> None:
         if method.is_direct:
             os.environ["VLLM_RELOAD_MODE"] = "direct"
-        from vllm import LLM, EngineArgs, envs
+        from vllm import LLM, EngineArgs
         from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-        if method.is_direct and not hasattr(envs, "VLLM_RELOAD_MODE"):
-            raise Error("Direct mode needs vLLM 0.34 or later.")
         parser = EngineArgs.add_cli_args(FlexibleArgumentParser(prog="fastreload bench"))
         args = EngineArgs.from_cli_args(parser.parse_args(flags))
-        options, args.model_loader_extra_config = args.model_loader_extra_config, {}
+        given, args.model_loader_extra_config = args.model_loader_extra_config, {}
         extension = Extended if method.has_extension else Probe
         args.worker_extension_cls = f"{extension.__module__}.{extension.__name__}"
         if method is Method.DRAFT_KEPT:
             args.sleep_preserve_parameter_names = [*args.sleep_preserve_parameter_names, "draft.*"]
         if method is Method.REPLAY:
             args.load_format = "fastreload"
-            args.model_loader_extra_config = {"cache_dir": cache_dir, **options}
+            args.model_loader_extra_config = options | given
         start = time.perf_counter()
         self._method, self._llm = method, LLM.from_engine_args(args)
         self._start_seconds = time.perf_counter() - start
         self._original = self._tensors()
 
     def facts(self) -> Facts:
-        import vllm
-
-        config, workers = self._llm.llm_engine.vllm_config, self._rpc("probe_process")
-        models, speculative = [config.model_config], config.speculative_config
         has_draft = any(name.startswith("draft:") for _, name in self._original)
-        if has_draft and (speculative.method, speculative.model) != ("mtp", models[0].model):
-            models.append(speculative.draft_model_config)
-        checkpoints = [(model.model, model.revision) for model in models]
-        pids, devices, sizes = map(list, zip(*workers, strict=True))
-        download_dir = config.load_config.download_dir
-        return Facts(
-            devices[0], vllm.__version__, pids, sizes, checkpoints, download_dir, has_draft
-        )
+        checkpoints, download_dir = caller.checkpoints(self._llm, with_drafter=has_draft)
+        pids, devices, sizes = map(list, zip(*self._rpc("probe_process"), strict=True))
+        return Facts(devices[0], version("vllm"), pids, sizes, checkpoints, download_dir, has_draft)
 
     def start_seconds(self) -> float:
         return self._start_seconds

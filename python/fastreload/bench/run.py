@@ -1,7 +1,9 @@
 """The benchmark's method: an engine for each row, asleep until its turn comes."""
 
+import json
 import os
 import platform
+import shutil
 import statistics
 import tempfile
 from collections import defaultdict
@@ -9,9 +11,12 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from fastreload import _core
+import torch
+
+from fastreload import _core, cpu, options
 from fastreload.bench import machine
 from fastreload.bench.child import Child, ChildError
 from fastreload.bench.engine import Engine
@@ -21,7 +26,9 @@ from fastreload.checkpoint.files import locate
 from fastreload.errors import Error
 from fastreload.restore import cache
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_GENERATED = "A generated 135M Llama, with a copy as its drafter"
+#: The options that the replay row takes from the environment. The rest would change what it does.
+_TUNING = ("staging_bytes", "threads", "whole_image")
 #: The JSON's format.
 VERSION = 1
 
@@ -45,16 +52,17 @@ class Settings:
 
 def run(settings: Settings, report: Callable[[str, int], None]) -> dict[str, Any]:
     """`report` is told of each step as it begins, and of how many are now expected in all."""
-    flags = _prepare(settings)
+    tuning = _take_options()
     with ExitStack() as stack:
         # Beside real images, since the temporary folder may be held in memory.
         cache.default_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(prefix="bench-", dir=cache.default_folder())
         folder = stack.enter_context(scratch)
+        flags = _prepare(settings, Path(folder))
         log = cache.default_folder() / "bench.log"
         log.write_bytes(b"")
         # On a GPU, an import may open the driver, which no fork could then use.
-        preload = "fastreload.cpu.preload" if os.environ.get("FASTRELOAD_CPU") == "1" else None
+        preload = "fastreload.cpu.preload" if cpu.is_asked_for() else None
         lineup = stack.enter_context(closing(Lineup(settings.tokens, settings.needs_direct)))
 
         def advance(step: str) -> None:
@@ -62,7 +70,9 @@ def run(settings: Settings, report: Callable[[str, int], None]) -> dict[str, Any
 
         def start(method: Method) -> Child:
             advance(f"starting the engine for {method.value}")
-            return Child(log, Engine, method, flags, folder, preload=preload)
+            return Child(
+                log, Engine, method, flags, tuning | {"cache_dir": folder}, preload=preload
+            )
 
         try:
             lineup.fill(start)
@@ -71,28 +81,35 @@ def run(settings: Settings, report: Callable[[str, int], None]) -> dict[str, Any
             raise Error(f"The engine failed. {error} Its log is {str(log)!r}.") from error
 
 
-def _prepare(settings: Settings) -> list[str]:
-    """Sets the environment that the engines inherit, and returns their flags."""
-    import torch
-
-    from fastreload import cpu
-
+def _prepare(settings: Settings, folder: Path) -> list[str]:
+    """Set the environment that the engines inherit, and return their flags."""
     # The engine's core lives in the row's process, and so does a single worker.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     flags = ["--enable-sleep-mode", "--max-num-seqs", "4"]
-    if os.environ.get("FASTRELOAD_CPU") == "1" or not torch.cuda.is_available():
+    if cpu.is_asked_for() or not torch.cuda.is_available():
         cpu.activate()
         flags += ["--max-model-len", str(settings.tokens + 64)]
     else:
         # Each sleeping engine keeps its CUDA context.
         flags += ["--gpu-memory-utilization", "0.8"]
-    if settings.model is None:
-        drafter = (
-            f'{{"method": "draft_model", "model": "{DEFAULT_MODEL}", "num_speculative_tokens": 3}}'
-        )
-        flags += ["--speculative-config", drafter]
-    return [*flags, "--model", settings.model or DEFAULT_MODEL, *settings.engine_flags]
+    if (path := settings.model) is None:
+        from fastreload.bench import model
+
+        path = str(model.write(folder / "model"))
+        # vLLM's own reload covers a drafter that has the target's very path, as no real one does.
+        copy = shutil.copytree(path, folder / "drafter")
+        drafter = {"method": "draft_model", "model": str(copy), "num_speculative_tokens": 3}
+        flags += ["--speculative-config", json.dumps(drafter)]
+    return [*flags, "--model", path, *settings.engine_flags]
+
+
+def _take_options() -> dict[str, Any]:
+    """Take our variables out of the environment, so that a stock row does not opt in."""
+    found = options.from_environment(os.environ)
+    for name in (options.SWITCH, *map(options.variable, options.KEYS)):
+        os.environ.pop(name, None)
+    return {key: found[key] for key in _TUNING if key in found}
 
 
 def _measure(
@@ -119,7 +136,7 @@ def _measure(
         turn.finish()
     return {
         "version": VERSION,
-        "model": settings.model or DEFAULT_MODEL,
+        "model": settings.model or _GENERATED,
         "checkpoint_bytes": sum(path.stat().st_size for path in files),
         "device": facts.device,
         "cores": _core.cores(),

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from fastreload import _core
+from fastreload import _core, cpu
 from fastreload.bench import machine
 from fastreload.bench.server import Server
 from fastreload.checkpoint.files import locate
@@ -37,7 +37,7 @@ def run(
     """`report` is told of each step as it begins, and of how many there are."""
     files = [path for model in models for path in locate(model).shards().paths]
     nbytes = sum(path.stat().st_size for path in files)
-    is_cpu = os.environ.get("FASTRELOAD_CPU") == "1" or not torch.cuda.is_available()
+    is_cpu = cpu.is_asked_for() or not torch.cuda.is_available()
 
     seconds: dict[str, list[float]] = defaultdict(list)
 

@@ -9,6 +9,7 @@ from fastreload.bench import machine
 from fastreload.bench.child import Child, ChildError
 from fastreload.bench.engine import Facts
 from fastreload.bench.methods import Method, Row
+from fastreload.engine import caller
 
 #: Enough to run the target, the drafter and the check of its drafts.
 _WARM_UP_TOKENS = 2
@@ -86,6 +87,9 @@ class Lineup:
         self._engines: list[Child] = []
         #: Those that have started, or are still expected to.
         self.methods = list(Method)
+        if caller.is_direct_by_default() and not needs_direct:
+            # The stock row is then the same.
+            self.methods.remove(Method.DIRECT)
         self.turns: list[Turn] = []
         #: Why a method that applies has no row.
         self.skipped: dict[str, str] = {}

@@ -1,8 +1,6 @@
 """Parses and validates an index, which says which shard each tensor comes from."""
 
-import codecs
 import json
-import re
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -19,7 +17,6 @@ _MAX_BYTES = 250_000_000
 _MAX_FILE_NAME = 4096
 _SHOWN = 300
 _TOO_MANY = f"is over the limit of {_MAX_ENTRIES:,} entries for an index"
-_MARK = re.compile(r'[",\[{]')
 
 
 @dataclass
@@ -56,36 +53,22 @@ def _contents(index: Path) -> bytes:
 
 
 def _parse(data: bytes) -> object:
+    # Every value follows a comma or a bracket, so their count bounds what the parser would build.
+    if sum(map(data.count, b",[{")) > _MAX_VALUES:
+        raise _Damaged(_TOO_MANY)
     try:
-        _check_count(data)
         return json.loads(data, object_pairs_hook=_unambiguous)
     except RecursionError:
         raise _Damaged("is nested deeper than Python's recursion limit") from None
     except ValueError as error:
-        start = data[:100].removeprefix(codecs.BOM_UTF8).lstrip()
+        start = error.doc[:100].lstrip() if isinstance(error, json.JSONDecodeError) else ""
         if not data:
             raise _Damaged("is empty") from None
-        if start.startswith(b"version https://git-lfs"):
+        if start.startswith("version https://git-lfs"):
             raise _Damaged("is a Git LFS pointer (`git lfs pull` fetches the index)") from None
-        if start.startswith(b"<"):
+        if start.startswith("<"):
             raise _Damaged("is an HTML or XML page, not the index") from None
         raise _Damaged(f"is cut off or not valid JSON ({error})") from None
-
-
-def _check_count(data: bytes) -> None:
-    """Every value follows a comma or a bracket, so their count bounds what a parser would build."""
-    if sum(map(data.count, b",[{")) <= _MAX_VALUES:
-        return
-    # This slower count leaves out those that are part of a name.
-    text, decoder = data.decode(json.detect_encoding(data), "surrogatepass"), json.JSONDecoder()
-    at = values = strings = 0
-    while mark := _MARK.search(text, at):
-        if mark[0] == '"':
-            at, strings = decoder.raw_decode(text, mark.start())[1], strings + 1
-        else:
-            at, values = mark.end(), values + 1
-        if values > _MAX_VALUES or strings > 2 * _MAX_VALUES:
-            raise _Damaged(_TOO_MANY)
 
 
 def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -26,11 +26,11 @@ def add_to(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         epilog="Any other flag is one of vLLM's engine flags. Put MODEL before those.",
     )
     parser.add_argument(
-        "model", metavar="MODEL", nargs="?", help="folder or Hub id (default: a small one)"
+        "model", metavar="MODEL", nargs="?", help="folder or Hub id (default: a generated one)"
     )
     parser.add_argument("--cold", action="store_true", help="also wake with the files uncached")
     parser.add_argument(
-        "--direct", action="store_true", help="fail if VLLM_RELOAD_MODE=direct cannot be a row"
+        "--direct", action="store_true", help="add a row with VLLM_RELOAD_MODE=direct, or fail"
     )
     parser.add_argument(
         "--switch", metavar="OTHER", help="time switches between servers of MODEL and OTHER instead"

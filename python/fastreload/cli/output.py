@@ -1,17 +1,12 @@
 """Text for a terminal."""
 
-import sys
+from rich import filesize
 
 
 def printable(text: str) -> str:
-    """Escapes what a terminal would act on or cannot show: names come from others' files."""
-    text = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-    encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
+    """Escape what a terminal would act on, since names come from other people's files."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def size(nbytes: int) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if nbytes >= scale:
-            return f"{nbytes / scale:.2f} {unit}"
-    return f"{nbytes} B"
+    return filesize.decimal(nbytes, precision=2)

@@ -10,8 +10,9 @@ from http.client import HTTPException
 from typing import Any
 from urllib.error import HTTPError, URLError
 from urllib.parse import urlencode, urlsplit
-from urllib.request import Request, urlopen
+from urllib.request import ProxyHandler, Request, build_opener
 
+from fastreload import units
 from fastreload.cli import status
 from fastreload.cli.output import printable
 from fastreload.errors import Error
@@ -37,7 +38,7 @@ def add_to(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         )
         parser.add_argument("--json", action="store_true", help="print the server's report")
         parser.add_argument(
-            "--timeout", type=_seconds, default=3600, metavar="SECONDS", help="default: 3600"
+            "--timeout", type=_seconds, default=3600, metavar="SECONDS", help="default: 1h"
         )
         if action == "sleep":
             parser.add_argument("--level", type=int, choices=(1, 2), default=2, help="default: 2")
@@ -64,9 +65,10 @@ def _server(text: str) -> str:
 
 
 def _seconds(text: str) -> float:
-    if not 0 < (seconds := float(text)) <= 1e6:
-        raise argparse.ArgumentTypeError("must be above 0 and at most 1000000")
-    return seconds
+    try:
+        return float(units.read(units.SecondsAboveZero, "it", text))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _run(action: str, args: argparse.Namespace) -> None:
@@ -118,7 +120,8 @@ def _ask(server: str, route: str, method: str, timeout: float) -> dict[str, Any]
         request.add_unredirected_header("Authorization", f"Bearer {key}")
     try:
         try:
-            reply = urlopen(request, timeout=timeout)
+            # A proxy that the environment names would see the key, and hide where the call is from.
+            reply = build_opener(ProxyHandler({})).open(request, timeout=timeout)
         except HTTPError as error:
             reply = error
         with reply:
@@ -131,6 +134,11 @@ def _ask(server: str, route: str, method: str, timeout: float) -> dict[str, Any]
     if code == 401:
         problem = "refused the key in" if key else "needs a key; put it in"
         raise Error(f"{server} {problem} VLLM_API_KEY.")
+    if code == 403:
+        raise Error(
+            f"{server} has no API key, so it obeys only its own host; run this there, or start "
+            "the server with --api-key and put the key in VLLM_API_KEY."
+        )
     if code == 404:
         raise Error(f"{server} has no fastreload routes; start it with VLLM_PLUGINS=fastreload.")
     try:

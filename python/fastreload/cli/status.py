@@ -1,4 +1,4 @@
-"""Puts servers' reports into words. A server of an earlier release has no `state` or `server`."""
+"""Puts servers' reports into words."""
 
 from typing import Any
 
@@ -17,15 +17,15 @@ _DEVICE_CHARACTERS = 12
 
 
 def lines(report: dict[str, Any]) -> list[str]:
-    server = report.get("server", {})
-    found = [_HEADLINES.get(_state(report)) or f"Asleep at level {report['level']}."]
+    server = report["server"]
+    found = [_HEADLINES.get(report["state"]) or f"Asleep at level {report['level']}."]
     for role, model in report["models"].items():
         found.append(f"{role}: {model['state']}{', updated' * model['updated']}")
-    if server.get("turn"):
+    if server["turn"]:
         found.append(f"GPU: {_turn(server)}")
     if report["last"]:
         found.append(f"last: {described(report['last'])}")
-    if why := server.get("failure") or (not report["asleep"] and report["refusal"]):
+    if why := server["failure"] or (not report["asleep"] and report["refusal"]):
         found.append(f"paused: {why}")
     return found
 
@@ -49,19 +49,15 @@ def described(report: dict[str, Any]) -> str:
 def _row(report: dict[str, Any]) -> list[object]:
     if not report["ok"]:
         return [report["url"], "-", "no status", *"-" * (len(_COLUMNS) - 3)]
-    server, last = report.get("server", {}), report["last"]
-    devices = ",".join(name[:_DEVICE_CHARACTERS] for name in server.get("devices", ()))
+    server, last = report["server"], report["last"]
+    devices = ",".join(name[:_DEVICE_CHARACTERS] for name in server["devices"])
     # Without turns, a server holds its device whenever it has memory there.
-    gpu = _turn(server) if server.get("turn") else "holds it" if report["mapped"] else "-"
+    gpu = _turn(server) if server["turn"] else "holds it" if report["mapped"] else "-"
     return [
-        *(report["url"], server.get("model_name", "-"), _state(report), gpu, devices or "-"),
-        *("-" if server.get(key) is None else server[key] for key in ("in_flight", "waiting")),
+        *(report["url"], server["model_name"], report["state"], gpu, devices or "-"),
+        *("-" if server[key] is None else server[key] for key in ("in_flight", "waiting")),
         "-" if not last else f"{last['seconds']:.2f} s" if last["ok"] else "failed",
     ]
-
-
-def _state(report: dict[str, Any]) -> str:
-    return str(report.get("state") or ("asleep" if report["asleep"] else "serving"))
 
 
 def _turn(server: dict[str, Any]) -> str:

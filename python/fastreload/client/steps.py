@@ -2,11 +2,11 @@
 
 import asyncio
 import inspect
-import sys
 from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any
 
+from fastreload.engine import caller, plugin
 from fastreload.errors import WakeError
 from fastreload.reports import NOT_OPTED_IN, Report
 
@@ -48,15 +48,11 @@ def check_engine(llm: Any, function: str) -> None:
         cure = "pass the vllm.LLM or AsyncLLM itself, as the first argument"
     elif function == plain and inspect.iscoroutinefunction(rpc):
         cure = f"await fastreload.{plain}_async for this one"
-    elif function != plain and _is_offline(llm):
+    elif function != plain and caller.is_offline(llm):
         cure = f"call fastreload.{plain} for this one"
     if cure:
         wanted = "an LLM" if function == plain else "an AsyncLLM"
         raise WakeError(f"fastreload.{function} takes {wanted}, not {type(llm).__name__}; {cure}.")
-
-
-def _is_offline(llm: object) -> bool:
-    return any(kind.__name__ in ("LLM", "LLMEngine") for kind in type(llm).__mro__)
 
 
 def wake_steps(llm: Any) -> Steps:
@@ -133,11 +129,7 @@ async def run_async(steps: Steps) -> Report:
 
     The engine would carry out a cancelled call all the same, and nobody would know its result.
     """
-    if "vllm.v1.engine.core_client" in sys.modules:
-        from fastreload.engine import patches
-
-        # `VLLM_PLUGINS` may have left our plugin out of this process.
-        patches.install_on(patches.CLIENT)
+    plugin.hear_every_engine()
     cancellations: list[asyncio.CancelledError] = []
     task = asyncio.create_task(_drive(steps, cancellations))
     _RUNNING.add(task)

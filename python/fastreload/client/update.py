@@ -10,6 +10,7 @@ from fastreload.checkpoint.names import WRAPPERS
 from fastreload.client import transport
 from fastreload.client.sources import Opened, Source, Weights
 from fastreload.client.steps import Steps, attempt, call, check_engine, reset_caches, run, run_async
+from fastreload.engine.caller import offline_engine
 from fastreload.errors import WakeError, sentence
 from fastreload.reports import Report
 from fastreload.restore import shared
@@ -27,7 +28,7 @@ def update(llm: Any, weights: Weights | None = None, *, draft: Weights | None = 
             return Report(ok=True, error=None)
         check_engine(llm, "update")
         # Nothing would step an `LLM`'s requests while it waited for them.
-        return run(_steps(llm, getattr(llm, "llm_engine", llm), sources, "keep"))
+        return run(_steps(llm, offline_engine(llm), sources, "keep"))
 
 
 async def update_async(

@@ -2,6 +2,8 @@
 
 import os
 
+from fastreload import units
+
 _ENVIRONMENT = {
     "FASTRELOAD_CPU": "1",
     "CUDA_VISIBLE_DEVICES": "",
@@ -17,9 +19,14 @@ def activate() -> None:
     os.environ.update(_ENVIRONMENT)
 
 
+def is_asked_for() -> bool:
+    text = os.environ.get("FASTRELOAD_CPU", "").strip()
+    return bool(units.read(units.Flag, "FASTRELOAD_CPU", text or False))
+
+
 def platform_plugin() -> str | None:
     """The `vllm.platform_plugins` entry point."""
-    if os.environ.get("FASTRELOAD_CPU") != "1":
+    if not is_asked_for():
         return None
     activate()
     return "fastreload.cpu.platform.Platform"

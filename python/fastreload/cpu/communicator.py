@@ -1,7 +1,8 @@
 """The uneven collectives that data-parallel MoE engines need, and vLLM's CPU ones lack."""
 
 import torch
-from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+from fastreload.engine.internals import CpuCommunicator
 
 
 class Communicator(CpuCommunicator):

@@ -13,14 +13,15 @@ from typing import Any
 
 import torch
 
+from fastreload.engine import internals
+
 #: A fork can inherit a lock that another thread was holding.
 _PATIENCE_SECONDS = 60
 
 
 @cache
 def install() -> None:
-    from vllm.model_executor.models import registry
-
+    registry = internals.registry
     registry._run_in_subprocess = partial(run_in_fork, otherwise=registry._run_in_subprocess)
 
 

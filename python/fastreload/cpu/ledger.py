@@ -11,17 +11,15 @@ from pathlib import Path
 
 import torch
 
+from fastreload import units
+
 _VARIABLE = "FASTRELOAD_CPU_MEMORY"
 
 
 def device_size() -> int | None:
     """The bytes that each device has, or `None` for no limit."""
-    text = os.environ.get(_VARIABLE)
-    if not text:
-        return None
-    if not (text.isascii() and text.isdecimal() and int(text)):
-        raise ValueError(f"{_VARIABLE}={text!r}: use a whole number of bytes above 0, or unset it")
-    return int(text)
+    text = os.environ.get(_VARIABLE, "").strip()
+    return int(units.read(units.Size, _VARIABLE, text)) if text else None
 
 
 class Ledger:

@@ -9,14 +9,7 @@ from contextlib import suppress
 from importlib import import_module
 
 from fastreload import cpu
-
-_MODULES = (
-    "fastreload.cpu.worker",
-    "vllm.entrypoints.llm",
-    "vllm.v1.engine.core",
-    "vllm.v1.worker.gpu.model_runner",
-    "vllm.tool_parsers",
-)
+from fastreload.engine import internals
 
 _nowhere = os.open(os.devnull, os.O_WRONLY)
 os.dup2(_nowhere, 1)
@@ -27,7 +20,7 @@ cpu.activate()
 gc.disable()
 # An engine meets the same error again, and has a log to write it in.
 with suppress(Exception):
-    for _name in _MODULES:
+    for _name in ("fastreload.cpu.worker", *internals.SLOW_IMPORTS):
         import_module(_name)
 gc.freeze()
 gc.enable()

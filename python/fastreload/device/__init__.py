@@ -2,14 +2,7 @@
 
 import torch
 
-from fastreload.device.base import (
-    STAGING_BYTES,
-    Delivery,
-    Device,
-    Limits,
-    Use,
-    checked_staging_bytes,
-)
+from fastreload.device.base import STAGING_BYTES, Delivery, Device, Limits, Use
 from fastreload.device.cuda import Cuda
 from fastreload.device.host import Host
 from fastreload.device.memory import fingerprint
@@ -21,7 +14,6 @@ __all__ = [
     "Device",
     "Limits",
     "Use",
-    "checked_staging_bytes",
     "choose",
     "fingerprint",
 ]

@@ -29,14 +29,6 @@ class Use(Enum):
     SLICE = auto()
 
 
-def checked_staging_bytes(value: object, name: str = "staging_bytes") -> int:
-    if type(value) is not int or not _MIN_STAGING_BYTES <= value < 1 << 48:
-        raise ValueError(
-            f"{name} must be a whole number of bytes from {_MIN_STAGING_BYTES} up, not {value!r}"
-        )
-    return value
-
-
 class Limits:
     """What one process may use."""
 

@@ -9,10 +9,11 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
+from fastreload.engine.internals import NEED_ALL_MEMORY, NEED_WEIGHTS
 from fastreload.engine.switch import has_opted_in
 from fastreload.errors import WakeError
 from fastreload.reports import NOT_OPTED_IN, Sighting
-from fastreload.worker.engine import TAGS
+from fastreload.worker.engine import TAGS, WEIGHTS
 from fastreload.worker.extension import METHODS
 
 Stock = Callable[..., Any]
@@ -25,6 +26,9 @@ _WRITERS = (
     *("start_weight_update", "start_draft_weight_update", "update_weights", "finish_weight_update"),
     "_fastreload_roll_out",
 )
+#: The memory that each of vLLM's own worker methods would touch. vLLM checks for none of it.
+_TOUCHED = dict.fromkeys(NEED_WEIGHTS.split(), frozenset({WEIGHTS}))
+_TOUCHED |= dict.fromkeys(NEED_ALL_MEMORY.split(), TAGS)
 _NOT_PAUSED = (
     "Data-parallel engines of an MoE model run each other's tokens, so their weights must not "
     "change while they serve; call sleep(level=0) first and wake_up() afterwards."
@@ -35,32 +39,34 @@ _HELD, _DRAINING = "_fastreload_held", "_fastreload_draining"
 _STATUSES = "_fastreload_statuses"
 
 
-def executor_sleep(stock: Stock, executor: Any, level: int = 1) -> None:
-    if not _is_ours(executor):
-        stock(executor, level)
+def executor_sleep(stock: Stock, model_executor: Any, level: int = 1) -> None:
+    if not _is_ours(model_executor):
+        stock(model_executor, level)
         return
-    with _following_memory(executor):
+    with _following_memory(model_executor):
         # The workers know what is asleep. vLLM would skip them if it took the weights to be.
-        executor.sleeping_tags.clear()
-        stock(executor, level)
+        model_executor.sleeping_tags.clear()
+        stock(model_executor, level)
 
 
-def executor_wake_up(stock: Stock, executor: Any, tags: list[str] | None = None) -> None:
-    if not (executor.is_sleeping and TAGS.issuperset(tags or ()) and _is_ours(executor)):
-        stock(executor, tags)
+def executor_wake_up(stock: Stock, model_executor: Any, tags: list[str] | None = None) -> None:
+    if not (
+        model_executor.is_sleeping and TAGS.issuperset(tags or ()) and _is_ours(model_executor)
+    ):
+        stock(model_executor, tags)
         return
-    with _following_memory(executor):
+    with _following_memory(model_executor):
         # So that a call which failed half way reaches the workers when it is repeated.
-        executor.sleeping_tags.update(tags or ())
-        stock(executor, tags and sorted(set(tags)))
+        model_executor.sleeping_tags.update(tags or ())
+        stock(model_executor, tags and sorted(set(tags)))
 
 
 def pause_scheduler(stock: Stock, core: Any, mode: str = "abort", *args: Any, **kwargs: Any) -> Any:
-    executor = core.model_executor
-    if not _is_ours(executor):
+    model_executor = core.model_executor
+    if not _is_ours(model_executor):
         return stock(core, mode, *args, **kwargs)
     is_frozen = mode == "wait" and core.is_scheduler_paused() and core.scheduler.running
-    if is_frozen and (why := _ask(executor, "_fastreload_refusal")):
+    if is_frozen and (why := _ask(model_executor, "_fastreload_refusal")):
         raise WakeError(f'Requests cannot finish now; use mode "abort". {why}')
     draining = stock(core, mode, *args, **kwargs)
     vars(core).pop(_HELD, None)
@@ -70,15 +76,15 @@ def pause_scheduler(stock: Stock, core: Any, mode: str = "abort", *args: Any, **
 
 
 def resume_scheduler(stock: Stock, core: Any) -> None:
-    executor = core.model_executor
-    if _is_ours(executor):
-        why = _ask(executor, "_fastreload_resume")
-        _follow_statuses(executor)
+    model_executor = core.model_executor
+    if _is_ours(model_executor):
+        why = _ask(model_executor, "_fastreload_resume")
+        _follow_statuses(model_executor)
         if why:
             raise WakeError(why)
-        if executor.is_sleeping and hasattr(core, "ignore_start_dp_wave"):
+        if model_executor.is_sleeping and hasattr(core, "ignore_start_dp_wave"):
             raise WakeError("The KV cache is asleep; call wake_up() first.")
-        if executor.is_sleeping:
+        if model_executor.is_sleeping:
             # A request would write to unmapped memory. Waking the KV cache resumes by itself.
             return
     stock(core)
@@ -125,6 +131,9 @@ def collective_rpc(stock: Stock, core: Any, method: Any, *args: Any, **kwargs: A
     # A method that the workers lack would leave the replies of all but one rank unread.
     if isinstance(method, str) and method in METHODS and not _is_ours(core.model_executor):
         raise WakeError(NOT_OPTED_IN)
+    if isinstance(method, str) and method in _TOUCHED and _is_ours(core.model_executor):
+        for tag in sorted(_TOUCHED[method] & core.model_executor.sleeping_tags):
+            raise WakeError(f"{method} needs memory that is asleep ({tag}); wake the engine first.")
     return stock(core, method, *args, **kwargs)
 
 
@@ -138,22 +147,22 @@ async def every_reply(
 
 
 @contextmanager
-def _following_memory(executor: Any) -> Iterator[None]:
+def _following_memory(model_executor: Any) -> Iterator[None]:
     """A failed call clears no tag, so that the next one reaches every data-parallel engine."""
-    kept = set(executor.sleeping_tags)
+    kept = set(model_executor.sleeping_tags)
     try:
         yield
         kept.clear()
     finally:
-        executor.sleeping_tags = kept.union(_ask(executor, "_fastreload_asleep"))
-        _follow_statuses(executor)
+        model_executor.sleeping_tags = kept.union(_ask(model_executor, "_fastreload_asleep"))
+        _follow_statuses(model_executor)
 
 
 def _observe(core: Any, timeout: Any, args: tuple[bool], kwargs: Any = None) -> Sighting:
     """The one argument says whether to ask the workers. The first call always does."""
-    executor = core.model_executor
-    if args[0] or _STATUSES not in vars(executor):
-        vars(executor)[_STATUSES] = executor.collective_rpc("fastreload_status")
+    model_executor = core.model_executor
+    if args[0] or _STATUSES not in vars(model_executor):
+        vars(model_executor)[_STATUSES] = model_executor.collective_rpc("fastreload_status")
     return Sighting(
         is_paused=core.is_scheduler_paused(),
         is_draining=bool(_draining(core)),
@@ -162,37 +171,37 @@ def _observe(core: Any, timeout: Any, args: tuple[bool], kwargs: Any = None) -> 
             request.num_output_tokens and not request.is_finished()
             for request in core.scheduler.requests.values()
         ),
-        tags=sorted(executor.sleeping_tags),
-        ranks=vars(executor)[_STATUSES],
+        tags=sorted(model_executor.sleeping_tags),
+        ranks=vars(model_executor)[_STATUSES],
     )
 
 
-def _follow_statuses(executor: Any) -> None:
-    if _STATUSES in vars(executor):
-        vars(executor)[_STATUSES] = executor.collective_rpc("fastreload_status")
+def _follow_statuses(model_executor: Any) -> None:
+    if _STATUSES in vars(model_executor):
+        vars(model_executor)[_STATUSES] = model_executor.collective_rpc("fastreload_status")
 
 
 def _follow_weights(core: Any) -> None:
     """Pause after a failed load, and carry on after a retry, unless someone else has paused."""
-    is_held, states = _HELD in vars(core), type(core.scheduler.pause_state)
+    is_held, pause_state = _HELD in vars(core), type(core.scheduler.pause_state)
     if core.is_scheduler_paused() and not is_held:
         return
     if _ask(core.model_executor, "_fastreload_refusal"):
-        core.scheduler.set_pause_state(states.PAUSED_ALL)
+        core.scheduler.set_pause_state(pause_state.PAUSED_ALL)
         vars(core)[_HELD] = True
     elif vars(core).pop(_HELD, False):
-        core.scheduler.set_pause_state(states.UNPAUSED)
+        core.scheduler.set_pause_state(pause_state.UNPAUSED)
 
 
 def _draining(core: Any) -> list[Future[Any]]:
     return [pause for pause in vars(core).get(_DRAINING, ()) if not pause.done()]
 
 
-def _ask(executor: Any, method: str) -> Any:
-    return executor.collective_rpc(method)[0]
+def _ask(model_executor: Any, method: str) -> Any:
+    return model_executor.collective_rpc(method)[0]
 
 
-def _is_ours(executor: Any) -> bool:
+def _is_ours(model_executor: Any) -> bool:
     # A worker in this process can change the load format in the configuration that it shares.
-    worker = getattr(executor, "driver_worker", None)
-    return hasattr(worker, "_fastreload") or has_opted_in(executor.vllm_config)
+    worker = getattr(model_executor, "driver_worker", None)
+    return hasattr(worker, "_fastreload") or has_opted_in(model_executor.vllm_config)

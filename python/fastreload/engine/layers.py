@@ -7,22 +7,22 @@ from typing import Any
 
 import torch
 from torch.nn import Module
-from vllm.model_executor.layers.attention import is_deferred_attention_layer
-from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
-from vllm.model_executor.layers.quantization.kv_cache import KVCacheScaleParameter
-from vllm.model_executor.model_loader.reload import layerwise
-from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
 
-from fastreload.engine.support import LOADER, find
+from fastreload.engine import internals
+from fastreload.engine.internals import (
+    KVCacheScaleParameter,
+    QuantizeMethodBase,
+    finalize_model_weights,
+    layerwise,
+    lifecycle,
+    restore_layer_refs,
+)
 from fastreload.restore.storages import address
 from fastreload.restore.trace import Pair, Traceable, storage_key
 
 #: What a weight loader reads off a parameter to place a shard. Processing may change them.
 _SHARDING = ("input_dim", "output_dim", "packed_dim", "packed_factor", "pack_factor")
 _KV_SCALE_PLACEHOLDER = -1.0
-#: These two are `None` before vLLM 0.34.
-lifecycle = find(f"{LOADER}.reload.lifecycle")
-finalize_model_weights = find(f"{LOADER}.weight_utils:finalize_model_weights")
 
 
 class Layers:
@@ -38,6 +38,7 @@ class Layers:
         device: torch.device,
     ) -> None:
         """`has_freed` says that vLLM has emptied the layers of a drafter that it will never run."""
+        internals.check(layerwise_info=layerwise.get_layerwise_info(model))
         self.model, self.context, self.config, self.device = model, context, config, device
         self.all: list[Module] = list(model.modules())
         #: Their weights go to sinks.
@@ -120,8 +121,7 @@ class Loading:
             for parameter in (p for layer in new for p in _parameters(layer).values()):
                 if _is_optional(parameter):
                     parameter.fill_(_KV_SCALE_PLACEHOLDER)
-            start = lifecycle.start_reload if lifecycle else layerwise.initialize_layerwise_reload
-            start(_Selection([layer for layer in new if layer in self._staged]))
+            lifecycle.start_reload(_Selection([layer for layer in new if layer in self._staged]))
 
     def feed(self, pairs: Iterable[Pair]) -> None:
         with self._layers.context(), _stand_ins(self._layers.shared):
@@ -134,7 +134,8 @@ class Loading:
             for layer in opened:
                 if layer not in self._staged:
                     _process(layer)
-            self._derive()
+            # These hooks derive state from the weights.
+            finalize_model_weights(self._layers.model, self._layers.device)
             for layer, table, name, _, data in self._pins:
                 now = getattr(layer, table).get(name)
                 if now is not None and _place(now) != _place(data):
@@ -146,9 +147,9 @@ class Loading:
 
         A retry would otherwise count on from where they were.
         """
-        for info in map(layerwise.get_layerwise_info, self._layers.all):
-            info.loaded_weights.clear()
-            info.load_numel = 0
+        for layerwise_info in map(layerwise.get_layerwise_info, self._layers.all):
+            layerwise_info.loaded_weights.clear()
+            layerwise_info.load_numel = 0
         try:
             with self._layers.context():
                 self._finish_staged(self._layers.all)
@@ -156,21 +157,7 @@ class Loading:
             self._unpin()
 
     def _finish_staged(self, staged: list[Module]) -> None:
-        if lifecycle:
-            lifecycle.finish_reload(_Selection(staged), self._layers.config, self._layers.device)
-        else:
-            layerwise.finalize_layerwise_reload(_Selection(staged), self._layers.config)
-
-    def _derive(self) -> None:
-        """Run the hooks that derive state from the weights."""
-        model = self._layers.model
-        if finalize_model_weights:
-            finalize_model_weights(model, self._layers.device)
-            return
-        for layer in filter(is_deferred_attention_layer, model.modules()):
-            layer.process_weights_after_loading(self._layers.config.dtype)
-        if hasattr(model, "process_weights_after_loading"):
-            model.process_weights_after_loading()
+        lifecycle.finish_reload(_Selection(staged), self._layers.config, self._layers.device)
 
     def _unpin(self) -> None:
         while self._pins:
@@ -220,7 +207,8 @@ def _parameters(layer: Module) -> dict[str, torch.Tensor]:
 
 def _as_created(layer: Module) -> dict[str, torch.Tensor]:
     """Meta copies of the layer's parameters, from before they were loaded and processed."""
-    created: dict[str, torch.Tensor] = layerwise.get_layerwise_info(layer).restore_metadata[0]
+    layerwise_info = layerwise.get_layerwise_info(layer)
+    created: dict[str, torch.Tensor] = layerwise_info.restore_metadata[0]
     return created
 
 

@@ -11,16 +11,19 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from vllm.config import get_current_vllm_config_or_none
-from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
-from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
-from vllm.transformers_utils.repo_utils import file_or_path_exists
 
 from fastreload import device as devices
 from fastreload import machine
 from fastreload.checkpoint.catalog import Catalog
 from fastreload.checkpoint.files import INDEX, MISTRAL_CONFIG, MISTRAL_INDEX, Location, on_disk
 from fastreload.checkpoint.names import is_draft_name
+from fastreload.engine import internals
+from fastreload.engine.internals import (
+    DefaultModelLoader,
+    file_or_path_exists,
+    get_current_vllm_config_or_none,
+    should_skip_weight,
+)
 from fastreload.errors import CheckpointError, sentence
 from fastreload.options import LOAD_FORMAT, Options
 from fastreload.restore.stream import Feed, stream
@@ -41,6 +44,7 @@ class Loader(DefaultModelLoader):
         self._own_config = load_config
         self._options = Options.parse(load_config.model_loader_extra_config)
         super().__init__(_for_default_loader(load_config))
+        internals.check(loader=self)
 
     def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
         super().load_weights(model, model_config)
@@ -52,13 +56,15 @@ class Loader(DefaultModelLoader):
         self, model_config: Any, model: torch.nn.Module
     ) -> Iterator[tuple[str, torch.Tensor]]:
         self.counter_before_loading_weights = time.perf_counter()
-        config, experts = get_current_vllm_config_or_none(), self.local_expert_ids
+        vllm_config, experts = get_current_vllm_config_or_none(), self.local_expert_ids
         catalog = Catalog(_locations(model, model_config, self._own_config))
         _CATALOGS.setdefault(model, catalog)
-        limits = limits_of(self._options, config)
-        likely = _likely_reads(catalog, model, model_config, config)
+        limits = limits_of(self._options, vllm_config)
+        likely = _likely_reads(catalog, model, model_config, vllm_config)
         reads = [n for n in likely if not should_skip_weight(catalog.entries[n].name, experts)]
-        where = self.load_config.device or (config.device_config.device if config else "cpu")
+        where = self.load_config.device or (
+            vllm_config.device_config.device if vllm_config else "cpu"
+        )
         # The tensors stay on the host: device scratch taken now would land in the weights' pool.
         with stream([Feed(catalog, reads)], devices.choose(torch.device(where), limits)) as [pairs]:
             yield from (pair for pair in pairs if not should_skip_weight(pair[0], experts))
@@ -69,32 +75,34 @@ def limits_of(options: Options, vllm_config: Any) -> devices.Limits:
     return devices.Limits(options.staging_bytes, local_ranks, options.threads)
 
 
-def _local_ranks(parallel: Any) -> int:
+def _local_ranks(parallel_config: Any) -> int:
     """Count the workers on this host, which share its cores and its page cache."""
-    if parallel.distributed_executor_backend == "external_launcher":
+    if parallel_config.distributed_executor_backend == "external_launcher":
         # Its world includes the replicas and the other hosts. torchrun says how many are here.
         if (here := os.environ.get("LOCAL_WORLD_SIZE", "")).isdecimal():
             return max(int(here), 1)
-        ranks = parallel.local_world_size
-    elif parallel.data_parallel_size > 1 or parallel.enable_elastic_ep:
-        ranks = parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
+        ranks = parallel_config.local_world_size
+    elif parallel_config.data_parallel_size > 1 or parallel_config.enable_elastic_ep:
+        ranks = parallel_config.local_world_size * max(parallel_config.data_parallel_size_local, 1)
     else:
         # A replica of a dense model is told that it is alone. Only this field keeps the count.
-        ranks = parallel.local_world_size * (getattr(parallel, "elastic_ep_max_dp_size", 1) or 1)
+        ranks = parallel_config.local_world_size * (parallel_config.elastic_ep_max_dp_size or 1)
     # Under Ray those counts include other hosts, but each rank here has a GPU of its own.
     return int(min(ranks, machine.gpus() or ranks))
 
 
-def origin(model: torch.nn.Module, config: Any, load_config: Any, since_ns: int) -> Origin:
+def origin(model: torch.nn.Module, model_config: Any, load_config: Any, since_ns: int) -> Origin:
     """Call it just after the model has loaded, which it began to do at `since_ns`."""
     catalog, _CATALOGS[model] = _CATALOGS.get(model), None
-    search = partial(_locations, model, config, load_config)
-    found = Origin((config.model, config.revision), search, load_config.download_dir, catalog)
+    search = partial(_locations, model, model_config, load_config)
+    found = Origin(
+        (model_config.model, model_config.revision), search, load_config.download_dir, catalog
+    )
     found.is_certain, found.is_real = bool(catalog), load_config.load_format != "dummy"
     if not catalog:
         # vLLM has loaded the model its own way. A reload reports what is wrong.
         with suppress(CheckpointError):
-            if found.is_real or Path(config.model).is_dir():
+            if found.is_real or Path(model_config.model).is_dir():
                 found.catalog = Catalog(search())
             else:
                 # A dummy start is there to avoid a download.
@@ -103,13 +111,15 @@ def origin(model: torch.nn.Module, config: Any, load_config: Any, since_ns: int)
     return found
 
 
-def _likely_reads(catalog: Catalog, model: Any, model_config: Any, config: Any) -> list[int]:
-    target = config.model_config if config else model_config
+def _likely_reads(catalog: Catalog, model: Any, model_config: Any, vllm_config: Any) -> list[int]:
+    target = vllm_config.model_config if vllm_config else model_config
     layers = getattr(target.hf_text_config, "num_hidden_layers", None)
-    speculative = config and config.speculative_config
-    is_draft = speculative is not None and model_config is speculative.draft_model_config
+    speculative_config = vllm_config and vllm_config.speculative_config
+    is_draft = (
+        speculative_config is not None and model_config is speculative_config.draft_model_config
+    )
     # Only an MTP drafter shares a checkpoint.
-    is_whole = is_draft and speculative.method != "mtp"
+    is_whole = is_draft and speculative_config.method != "mtp"
     is_unused = getattr(model, "is_unused_checkpoint_weight", lambda _: False)
     return [
         number
@@ -120,11 +130,11 @@ def _likely_reads(catalog: Catalog, model: Any, model_config: Any, config: Any) 
 
 def _for_default_loader(load_config: Any) -> Any:
     """The default loader rejects other loaders' names and options."""
-    config = copy.copy(load_config)
-    config.model_loader_extra_config = {}
-    if config.load_format not in _INDEXES:
-        config.load_format = "auto"
-    return config
+    load_config = copy.copy(load_config)
+    load_config.model_loader_extra_config = {}
+    if load_config.load_format not in _INDEXES:
+        load_config.load_format = "auto"
+    return load_config
 
 
 def _locations(model: torch.nn.Module, model_config: Any, load_config: Any) -> list[Location]:
@@ -147,8 +157,8 @@ def _locations(model: torch.nn.Module, model_config: Any, load_config: Any) -> l
 def _locate(load_config: Any, source: Any) -> Location:
     """vLLM takes any `consolidated*.safetensors`. Our format does so only as `inspect` would."""
     name, patterns = source.model_or_path, source.allow_patterns_overrides
-    is_ours, config = load_config.load_format == LOAD_FORMAT, _for_default_loader(load_config)
-    folder, index = Path(name, source.subfolder or ""), _INDEXES[config.load_format]
+    is_ours, load_config = load_config.load_format == LOAD_FORMAT, _for_default_loader(load_config)
+    folder, index = Path(name, source.subfolder or ""), _INDEXES[load_config.load_format]
     if Path(name).is_dir():
         # Listed by us, whose errors name the file at fault.
         if not (index or is_ours) and any(folder.glob("consolidated*.safetensors")):
@@ -156,8 +166,8 @@ def _locate(load_config: Any, source: Any) -> Location:
     else:
         try:
             if is_ours and not file_or_path_exists(name, MISTRAL_CONFIG, source.revision):
-                config.load_format = "hf"
-            loader = DefaultModelLoader(config)
+                load_config.load_format = "hf"
+            loader = DefaultModelLoader(load_config)
             found = loader._prepare_weights(
                 name, source.subfolder, source.revision, False, patterns
             )

@@ -6,36 +6,43 @@ from fnmatch import fnmatch
 from typing import Any
 
 import torch
-from vllm.config import set_current_vllm_config
-from vllm.model_executor.model_loader.utils import get_draft_load_config
-from vllm.utils.torch_utils import set_default_torch_dtype
-from vllm.v1.worker.workspace import use_workspace_lane
 
-from fastreload.engine import loader
+from fastreload.engine import loader as loaders
+from fastreload.engine.internals import (
+    get_draft_load_config,
+    lm_head,
+    set_current_vllm_config,
+    set_default_torch_dtype,
+)
 from fastreload.engine.layers import Layers, held_tensors
-from fastreload.engine.pool import Pool
-from fastreload.engine.support import LM_HEAD, find
 from fastreload.restore.storages import address
 from fastreload.worker.engine import Module, Role
 
 
-def find_modules(worker: Any, pool: Pool, since_ns: int) -> list[Module]:
+def find_modules(worker: Any, since_ns: int) -> list[Module]:
     """Call it just after the models have loaded, which they began to do at `since_ns`."""
     roles = [Role.TARGET] + [Role.DRAFT] * (worker.get_draft_model() is not None)
-    return [_Module(worker, role, pool, since_ns) for role in roles]
+    return [_Module(worker, role, since_ns) for role in roles]
 
 
 class _Module:
-    def __init__(self, worker: Any, role: Role, pool: Pool, since_ns: int) -> None:
-        self._worker, self.role, self._pool = worker, role, pool
+    """One of a worker's models, with the configuration that it was loaded by."""
+
+    def __init__(self, worker: Any, role: Role, since_ns: int) -> None:
+        self._worker, self.role = worker, role
         self._model: torch.nn.Module = worker.get_model()
-        self._config, load_config, self._has_freed = worker.model_config, worker.load_config, False
+        self._model_config, load_config, self._has_freed = (
+            worker.model_config,
+            worker.load_config,
+            False,
+        )
         if role is Role.DRAFT:
-            speculative = worker.vllm_config.speculative_config
-            self._model, self._config = worker.get_draft_model(), speculative.draft_model_config
+            speculative_config = worker.vllm_config.speculative_config
+            self._model = worker.get_draft_model()
+            self._model_config = speculative_config.draft_model_config
             load_config = get_draft_load_config(worker.vllm_config)
-            self._has_freed = getattr(speculative, "prefill_context_kv_only", False)
-        self.origin = loader.origin(self._model, self._config, load_config, since_ns)
+            self._has_freed = speculative_config.prefill_context_kv_only
+        self.origin = loaders.origin(self._model, self._model_config, load_config, since_ns)
         # What comes later, as the KV cache does, wakes under another tag.
         self._others = [(table, name) for table, name, t in held_tensors(self._model) if t.numel()]
 
@@ -55,7 +62,7 @@ class _Module:
         }
 
     def spared(self) -> set[str]:
-        worker, blocks = self._worker, self._pool.blocks()
+        worker, blocks = self._worker, _pooled_blocks(self._worker)
         patterns = worker.model_config.sleep_preserve_parameter_names
         prefix = "draft." * (self.role is Role.DRAFT)
         # An alias that is made from a pointer may start inside a block.
@@ -73,25 +80,37 @@ class _Module:
         }
 
     def layers(self, borrowed: Collection[int]) -> Layers:
-        config, device = self._config, self._worker.device
+        config, device = self._model_config, self._worker.device
         with self._context():
             return Layers(self._model, borrowed, self._has_freed, self._context, config, device)
 
     @contextmanager
     def _context(self) -> Iterator[None]:
         """Set up what vLLM does around this model's `load_weights`."""
-        worker, runner = self._worker, self._worker.model_runner
+        worker = self._worker
         with torch.no_grad(), ExitStack() as stack:
             stack.enter_context(set_current_vllm_config(worker.vllm_config))
-            stack.enter_context(set_default_torch_dtype(self._config.dtype))
+            stack.enter_context(set_default_torch_dtype(self._model_config.dtype))
             if self.role is Role.DRAFT:
-                if hasattr(runner, "draft_context"):
-                    stack.enter_context(runner.draft_context())
-                else:
-                    lane = getattr(runner, "_draft_workspace_lane", 0)
-                    stack.enter_context(use_workspace_lane(lane))
-                if lm_head := find(LM_HEAD):
-                    # A quantized copy of the target's head is derived, not loaded.
-                    lm_head.share_source_lm_heads(self._model)
-                    stack.callback(lm_head.restore_quantized_lm_heads, self._model, refresh=False)
+                stack.enter_context(worker.model_runner.draft_context())
+                # A quantized copy of the target's head is derived, not loaded.
+                lm_head.share_source_lm_heads(self._model)
+                stack.callback(lm_head.restore_quantized_lm_heads, self._model, refresh=False)
             yield
+
+
+def _pooled_blocks(worker: Any) -> dict[int, int]:
+    """Return the size of each allocation that a sleep frees, by its address.
+
+    It is empty if the sleep backend does not show its pool, as one from another package may not.
+    """
+    sleep_backend = worker.model_config.enable_sleep_mode and worker.sleep_mode_backend
+    shows_pool = hasattr(sleep_backend, "_get_allocator")
+    memory_allocator = shows_pool and sleep_backend._get_allocator()
+    return {
+        block["address"]: block["size"]
+        for pool, _ in getattr(memory_allocator, "allocator_and_pools", {}).get("weights", ())
+        for segment in pool.snapshot()
+        for block in segment["blocks"]
+        if block["state"] != "inactive"
+    }

@@ -1,29 +1,29 @@
-"""Every method of vLLM that fastreload wraps, and why. A wrapper gets the stock method first."""
+"""Every method of vLLM that fastreload wraps, and why. A wrapper gets the stock method first.
 
-import logging
+vLLM's own hooks do not reach far enough. A loader's `on_sleep`, `on_wake_up` and `reload_model`
+run only under that loader's format, see no drafter, and cannot put vLLM's own step under the ranks'
+agreement. `init_worker_extension` needs the extension's one slot, which a trainer often holds.
+"""
+
+import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache, wraps
 from importlib import import_module
-from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
-from fastreload.engine import adapter, guard, sharing, support, switch
+from fastreload.engine import adapter, frontend, guard, internals, sharing, startup, switch
 from fastreload.errors import WakeError
 from fastreload.worker.extension import METHODS, WorkerExtension
 from fastreload.worker.ranks import Agreed
 
 #: Patched on one worker that has opted in. The other owners are patched for all.
 WORKER = "Worker"
-_ARGUMENTS = "vllm.engine.arg_utils:EngineArgs"
-_WRAPPER = "vllm.v1.worker.worker_base:WorkerWrapperBase"
-_EXECUTOR = "vllm.v1.executor.abstract:Executor"
-_CORE = "vllm.v1.engine.core:EngineCore"
-_CORE_PROCESS = "vllm.v1.engine.core:EngineCoreProc"
-CLIENT = "vllm.v1.engine.core_client:DPLBAsyncMPClient"
 
 
 class Patch(NamedTuple):
+    """One wrapped method. Its owner goes by the name that `internals.py` gives it."""
+
     owner: str
     method: str
     wrapper: Callable[..., Any]
@@ -36,22 +36,24 @@ def _init_device(stock: adapter.Stock, wrapper: Any) -> None:
         stock(wrapper)
         return
     worker._fastreload_options = options
-    support.check_config(worker.vllm_config)
+    startup.check_config(worker.vllm_config)
     with sharing.among_sleepers(worker) if options.take_turns else nullcontext():
         stock(wrapper)
-    support.check_release(worker)
+    internals.check(worker=worker)
+    _check_signatures(WORKER)
+    # It imports the rest of what a worker uses, so a lack shows before the model loads.
+    import_module("fastreload.engine.module")
     # vLLM stops reading replies at the first exception, so only the last rank may raise.
     # Under an external launcher, each rank has a caller of its own.
     is_launched = worker.parallel_config.distributed_executor_backend == "external_launcher"
     is_last = all(group.is_last_rank for group in adapter.groups())
-    try:
-        import_module("fastreload.engine.module")
-        patch_worker(worker, may_raise=is_launched or is_last)
-    except (ImportError, AttributeError) as error:
-        raise support.unsupported_release(error) from error
-    # vLLM warns that a reload will forget the drafter, which is no longer true.
-    logger = logging.getLogger("vllm.v1.worker.gpu_worker")
-    logger.addFilter(lambda record: "restores only the target" not in str(record.msg))
+    patch_worker(worker, may_raise=is_launched or is_last)
+    # vLLM warns that a reload will forget the drafter, which is not true of this engine.
+    internals.gpu_worker.logger.addFilter(
+        lambda record: not str(record.msg).startswith(internals.DRAFTER_WARNING)
+    )
+    if not (worker.rank or worker.parallel_config.data_parallel_index):
+        startup.announce(options)
 
 
 _TRANSFER = "A weight transfer is one write, and nothing serves until it has ended."
@@ -61,11 +63,11 @@ _PAUSE = "A caller's pause is never ours to end, and no request may drain on bad
 _IN_ORDER = "A sleep that is still draining would free the memory of a serving engine."
 # fmt: off
 PATCHES = [
-    Patch(_ARGUMENTS, "create_engine_config", switch.create_engine_config,
+    Patch("EngineArgs", "create_engine_config", startup.create_engine_config,
           "Reads the environment once, into the configuration that every worker gets."),
-    Patch("vllm.plugins", "load_endpoint_plugins", sharing.load_endpoint_plugins,
-          "A server that sleeps by itself needs the routes, with or without `VLLM_PLUGINS`."),
-    Patch(_WRAPPER, "init_device", _init_device,
+    Patch("plugins", "load_endpoint_plugins", frontend.load_endpoint_plugins,
+          "A server needs the guard of its routes, with or without `VLLM_PLUGINS`."),
+    Patch("WorkerWrapperBase", "init_device", _init_device,
           "Checks the set-up and patches the worker, since an extension may override nothing."),
     Patch(WORKER, "load_model", adapter.load_model, "Examines the models once they are loaded."),
     Patch(WORKER, "compile_or_warm_up_model", adapter.compile_or_warm_up_model,
@@ -82,25 +84,29 @@ PATCHES = [
     Patch(WORKER, "pin_lora", adapter.write_adapter, _ADAPTER),
     Patch(WORKER, "execute_model", adapter.execute_model,
           "The last guard, for a scheduler that was resumed behind the back of every other."),
-    Patch(_EXECUTOR, "__init__", switch.create_executor,
-          "An engine that takes turns must not outlive its server."),
-    Patch(_EXECUTOR, "sleep", guard.executor_sleep, _FOLLOW),
-    Patch(_EXECUTOR, "wake_up", guard.executor_wake_up, _FOLLOW),
-    Patch(_CORE, "pause_scheduler", guard.pause_scheduler, _PAUSE),
-    Patch(_CORE, "resume_scheduler", guard.resume_scheduler, "Resumes only on valid weights."),
-    Patch(_CORE, "collective_rpc", guard.collective_rpc,
-          "A load waits for a drain, and one that fails pauses the engine until it is mended."),
-    Patch(_CORE_PROCESS, "pause_scheduler", guard.pause_scheduler, _PAUSE),
-    Patch(_CORE_PROCESS, "wake_up", guard.after_draining, _IN_ORDER),
-    Patch(_CORE_PROCESS, "resume_scheduler", guard.after_draining, _IN_ORDER),
-    Patch(CLIENT, "collective_rpc_async", guard.every_reply,
+    Patch("Executor", "sleep", guard.executor_sleep, _FOLLOW),
+    Patch("Executor", "wake_up", guard.executor_wake_up, _FOLLOW),
+    Patch("EngineCore", "__init__", startup.create_core,
+          "Checks the core, and ends one that takes turns when its server is killed."),
+    Patch("EngineCore", "pause_scheduler", guard.pause_scheduler, _PAUSE),
+    Patch("EngineCore", "resume_scheduler", guard.resume_scheduler, "Needs valid weights."),
+    Patch("EngineCore", "collective_rpc", guard.collective_rpc,
+          "A load waits for a drain, one that fails pauses, and no call meets sleeping memory."),
+    Patch("EngineCoreProc", "pause_scheduler", guard.pause_scheduler, _PAUSE),
+    Patch("EngineCoreProc", "wake_up", guard.after_draining, _IN_ORDER),
+    Patch("EngineCoreProc", "resume_scheduler", guard.after_draining, _IN_ORDER),
+    Patch("DPLBAsyncMPClient", "collective_rpc_async", guard.every_reply,
           "vLLM returns only the first data-parallel engine's reply."),
 ]
 # fmt: on
 
 
 def install() -> None:
-    for owner in dict.fromkeys(patch.owner for patch in PATCHES if patch.owner != WORKER):
+    """Wrap all but the worker, or raise `UnsupportedRelease` and wrap nothing."""
+    owners = dict.fromkeys(patch.owner for patch in PATCHES if patch.owner != WORKER)
+    for owner in owners:
+        _check_signatures(owner)
+    for owner in owners:
         install_on(owner)
 
 
@@ -108,7 +114,7 @@ def install() -> None:
 def install_on(owner: str) -> None:
     for patch in PATCHES:
         if patch.owner == owner:
-            patch_class(resolve_name(owner), patch)
+            patch_class(getattr(internals, owner), patch)
 
 
 def patch_class(owner: type, patch: Patch) -> None:
@@ -140,3 +146,17 @@ def patch_worker(worker: Any, *, may_raise: bool) -> None:
     # Without the extension, the worker has not inherited these.
     for name in METHODS.difference(dir(worker)):
         setattr(worker, name, getattr(WorkerExtension, name).__get__(worker))
+
+
+def _check_signatures(owner: str) -> None:
+    """A parameter that a release has added would otherwise fail only at the first such call."""
+    for patch in PATCHES:
+        if patch.owner == owner:
+            stock = inspect.signature(getattr(getattr(internals, owner), patch.method))
+            kinds = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+            _, *names = (name for name, each in stock.parameters.items() if each.kind in kinds)
+            try:
+                inspect.signature(patch.wrapper).bind("stock", "self", **dict.fromkeys(names))
+            except TypeError:
+                cause = f"{owner}.{patch.method} now takes {', '.join(names)}"
+                raise internals.UnsupportedRelease(cause) from None

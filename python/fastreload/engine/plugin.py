@@ -1,42 +1,52 @@
-"""The `vllm.general_plugins` entry point."""
+"""The `vllm.general_plugins` entry point, and what a process does if vLLM did not load it."""
 
 import os
 from typing import Any
 
-from fastreload.engine.support import unsupported_release
-from fastreload.options import LOAD_FORMAT, is_switched_on
+from fastreload import options
+from fastreload.engine import internals
 
 _is_registered = False
 #: Why this vLLM could not be wrapped.
-_problem: Exception | None = None
+_problem: internals.UnsupportedRelease | None = None
 
 
 def register() -> None:
-    """Changes nothing for an engine that has not opted in, and never fails one."""
+    """Wrap vLLM. A release that cannot be wrapped fails only an engine that asks for fastreload."""
     global _is_registered, _problem
     if _is_registered:
         return
     _is_registered = True
-
-    from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
-
     try:
         from fastreload.engine import patches
         from fastreload.engine.loader import Loader
 
         patches.install()
-    except (ImportError, AttributeError) as error:
+        internals.register_model_loader(options.LOAD_FORMAT)(Loader)
+    except internals.UnsupportedRelease as error:
         _problem = error
-        refusing = type("Refusing", (BaseModelLoader,), {"__new__": require})
-        register_model_loader(LOAD_FORMAT)(refusing)
-        if is_switched_on(os.environ):
-            require()
-    else:
-        register_model_loader(LOAD_FORMAT)(Loader)
+        if options.is_switched_on(os.environ) or options.from_environment(os.environ):
+            raise
+        refusing = type("Refusing", (internals.BaseModelLoader,), {"__new__": require})
+        internals.register_model_loader(options.LOAD_FORMAT)(refusing)
 
 
 def require(*_: Any) -> None:
-    """For an engine that opted in."""
+    """Wrap vLLM for an engine that has opted in, or raise."""
     register()
     if _problem:
-        raise unsupported_release(_problem) from _problem
+        raise _problem
+
+
+def require_in_worker() -> None:
+    """`VLLM_PLUGINS` may leave the plugin out, but a worker still looks up its extension."""
+    if internals.is_imported("WorkerWrapperBase"):
+        require()
+
+
+def hear_every_engine() -> None:
+    """Get every data-parallel engine's reply, even if `VLLM_PLUGINS` has left the plugin out."""
+    if internals.is_imported("DPLBAsyncMPClient"):
+        from fastreload.engine import patches
+
+        patches.install_on("DPLBAsyncMPClient")

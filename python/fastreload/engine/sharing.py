@@ -7,14 +7,13 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
-from unittest import mock
 
 from fastreload import turns
+from fastreload.engine import internals
 from fastreload.errors import WakeError
 from fastreload.options import Options, Restore
 from fastreload.restore.cache import default_folder
@@ -27,23 +26,20 @@ _RESIDUE_SHARE, _LEAST_RESIDUE, _MOST_RESIDUE = 1 / 16, 3 << 29, 7 << 30
 #: Room is kept for at least so many servers that start later, and never for more than this share.
 _LEAST_NEWCOMERS, _MOST_ROOM = 2, 1 / 2
 
-#: Whether this process belongs to a server that wakes on requests.
-_is_automatic = False
 #: Its ticket counts only for as long as it is kept here.
 _first_turn: turns.Turn | None = None
 
 
-def begin(config: Any, options: Options, *, is_headless: bool) -> None:
+def begin(vllm_config: Any, options: Options, *, is_headless: bool) -> None:
     """Call it in each of a server's processes before an engine starts. It waits for the turn."""
-    global _is_automatic, _first_turn
-    _check(config, options, is_headless)
-    _is_automatic = True
+    global _first_turn
+    _check(vllm_config, options, is_headless)
     if not options.take_turns:
         return
-    if _is_spawned_api_server(config):
+    if _is_spawned_api_server(vllm_config):
         end_with_parent()
         return
-    turn = _first_turn = _first_turn or _turn_of(config, options)
+    turn = _first_turn = _first_turn or _turn_of(vllm_config, options)
     turn.join(is_starting=True)
     if ahead := next(turn.ahead(), None):
         logger.info("fastreload: waiting for a turn to start, behind %r.", ahead.model)
@@ -52,41 +48,37 @@ def begin(config: Any, options: Options, *, is_headless: bool) -> None:
         turn.join(is_starting=True)
 
 
-def first_turn(config: Any, options: Options) -> turns.Turn:
+def first_turn(vllm_config: Any, options: Options) -> turns.Turn:
     """Return the turn in which the server has started, for its keeper to carry on."""
     if _first_turn:
         return _first_turn
-    turn = _turn_of(config, options)
+    turn = _turn_of(vllm_config, options)
     turn.adopt()
     return turn
 
 
-def _turn_of(config: Any, options: Options) -> turns.Turn:
-    parallel = config.parallel_config
-    count = parallel.world_size * parallel.data_parallel_size
-    devices = [_device_name(index, parallel.assigned_physical_gpu_ids) for index in range(count)]
-    model = config.model_config.served_model_name
-    return turns.Turn(_cache_dir(options), server_id(config), model, devices)
+def _turn_of(vllm_config: Any, options: Options) -> turns.Turn:
+    parallel_config = vllm_config.parallel_config
+    count = parallel_config.world_size * parallel_config.data_parallel_size
+    devices = [
+        _device_name(index, parallel_config.assigned_physical_gpu_ids) for index in range(count)
+    ]
+    model = vllm_config.model_config.served_model_name
+    return turns.Turn(_cache_dir(options), server_id(vllm_config), model, devices)
 
 
-def server_id(config: Any) -> str:
+def server_id(vllm_config: Any) -> str:
     """Return a name that only the processes of this server share."""
     own = multiprocessing.current_process()
-    first = (_is_spawned_api_server(config) and multiprocessing.parent_process()) or own
+    first = (_is_spawned_api_server(vllm_config) and multiprocessing.parent_process()) or own
     # A child inherits its parent's random key. Servers that one launcher starts differ by pid.
     return hashlib.sha256(own.authkey + str(first.pid).encode()).hexdigest()[:32]
 
 
-def api_servers(config: Any) -> tuple[int, int]:
+def api_servers(vllm_config: Any) -> tuple[int, int]:
     """Return this API server's number, and how many there are."""
-    parallel = config.parallel_config
-    return parallel._api_process_rank, parallel._api_process_count
-
-
-def load_endpoint_plugins(stock: Callable[..., list[Any]], *args: Any, **kwargs: Any) -> list[Any]:
-    if _is_automatic and "VLLM_PLUGINS" not in os.environ:
-        return [resolve_name("fastreload.server.routes:Routes")()]
-    return stock(*args, **kwargs)
+    parallel_config = vllm_config.parallel_config
+    return parallel_config._api_process_rank, parallel_config._api_process_count
 
 
 def end_with_parent() -> None:
@@ -106,15 +98,14 @@ def end_with_parent() -> None:
 def among_sleepers(worker: Any) -> Iterator[None]:
     """Wrap `init_device`, which refuses a device where sleepers hold part of vLLM's budget."""
     cache_config = worker.cache_config
-    given = cache_config.gpu_memory_utilization
-    share = getattr(cache_config, "resolved_gpu_memory_utilization", given)
+    given, share = cache_config.gpu_memory_utilization, cache_config.resolved_gpu_memory_utilization
     cache_config.gpu_memory_utilization = sys.float_info.epsilon
     try:
         yield
     finally:
         cache_config.gpu_memory_utilization = given
-    if snapshot := getattr(worker, "init_snapshot", None):
-        worker.requested_memory = int(snapshot.total_memory * share)
+    if init_snapshot := getattr(worker, "init_snapshot", None):
+        worker.requested_memory = int(init_snapshot.total_memory * share)
 
 
 def keep_room(worker: Any, options: Options) -> None:
@@ -122,13 +113,13 @@ def keep_room(worker: Any, options: Options) -> None:
 
     What earlier servers have left is already missing from the free memory.
     """
-    if not (snapshot := getattr(worker, "init_snapshot", None)):
+    if not (init_snapshot := getattr(worker, "init_snapshot", None)):
         return
     device = _device_name(worker.local_rank, worker.parallel_config.assigned_physical_gpu_ids)
     # This server's own ticket stands for one more that nobody has started yet.
     newcomers = max(turns.starting_on(_cache_dir(options), device), _LEAST_NEWCOMERS)
-    room = room_for(newcomers, snapshot.total_memory)
-    worker.requested_memory = min(worker.requested_memory, snapshot.free_memory - room)
+    room = room_for(newcomers, init_snapshot.total_memory)
+    worker.requested_memory = min(worker.requested_memory, init_snapshot.free_memory - room)
     text = "fastreload keeps %.2f GiB of the device for what %d later servers leave there asleep."
     logger.info(text, room / 2**30, newcomers)
 
@@ -138,25 +129,24 @@ def room_for(newcomers: int, device_bytes: int) -> int:
     return int(min(newcomers * each, device_bytes * _MOST_ROOM))
 
 
-def _check(config: Any, options: Options, is_headless: bool) -> None:
-    from vllm import envs
-
-    parallel = config.parallel_config
-    is_split = parallel.data_parallel_external_lb or parallel.data_parallel_hybrid_lb
-    is_spread = parallel.nnodes > 1 or parallel.data_parallel_size_local not in (
+def _check(vllm_config: Any, options: Options, is_headless: bool) -> None:
+    parallel_config = vllm_config.parallel_config
+    is_split = parallel_config.data_parallel_external_lb or parallel_config.data_parallel_hybrid_lb
+    is_spread = parallel_config.nnodes > 1 or parallel_config.data_parallel_size_local not in (
         None,
-        parallel.data_parallel_size,
+        parallel_config.data_parallel_size,
     )
-    has_ray = "ray" in (parallel.distributed_executor_backend, parallel.data_parallel_backend)
-    is_foreign = getattr(envs, "VLLM_USE_RUST_FRONTEND", False) or any(
-        name.startswith("vllm.") and name.endswith(".grpc_server") for name in list(sys.modules)
+    has_ray = "ray" in (
+        parallel_config.distributed_executor_backend,
+        parallel_config.data_parallel_backend,
     )
+    is_foreign = internals.envs.VLLM_USE_RUST_FRONTEND or internals.is_imported("serve_grpc")
     for is_wrong, need in (
-        (not config.model_config.enable_sleep_mode, "--enable-sleep-mode"),
+        (not vllm_config.model_config.enable_sleep_mode, "--enable-sleep-mode"),
         (options.restore is not Restore.ALL, 'restore="all", so that no sleep loses an update'),
         (is_foreign, "vLLM's Python HTTP server, and neither its Rust frontend nor gRPC"),
         (
-            is_split and (options.take_turns or config.model_config.is_moe),
+            is_split and (options.take_turns or vllm_config.model_config.is_moe),
             "one server for all data-parallel engines, and no external or hybrid load balancing",
         ),
         (options.take_turns and (is_spread or is_headless), "a server that lies on one host"),
@@ -168,8 +158,8 @@ def _check(config: Any, options: Options, is_headless: bool) -> None:
             )
 
 
-def _is_spawned_api_server(config: Any) -> bool:
-    number, count = api_servers(config)
+def _is_spawned_api_server(vllm_config: Any) -> bool:
+    number, count = api_servers(vllm_config)
     return count > 1 and number >= 0
 
 
@@ -179,12 +169,14 @@ def _cache_dir(options: Options) -> Path:
 
 def _device_name(index: int, chosen: list[int] | None) -> str:
     """Name a server's device, by its UUID if it has one. `chosen` is from `--device-ids`."""
-    from vllm.platforms import current_platform, interface
-
+    current_platform, interface = internals.current_platform, internals.interface
     # vLLM's own look-ups follow that flag only in a worker, where it has set this.
-    with mock.patch.object(interface, "_assigned_physical_gpu_ids", chosen, create=True):
+    before, interface._assigned_physical_gpu_ids = interface._assigned_physical_gpu_ids, chosen
+    try:
         with suppress(NotImplementedError):
             if name := current_platform.get_device_uuid(index):
                 return str(name)
         number = current_platform.device_id_to_physical_device_id(index)
+    finally:
+        interface._assigned_physical_gpu_ids = before
     return f"{current_platform.device_type}-{number}"

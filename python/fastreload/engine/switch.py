@@ -5,18 +5,16 @@ that configuration, which reaches the workers under every executor.
 """
 
 import copy
-import inspect
 import logging
-import os
-from collections.abc import Callable
+from collections.abc import Collection, Mapping
 from contextlib import suppress
+from difflib import get_close_matches
 from pkgutil import resolve_name
 from typing import Any
 
 from fastreload import options
 from fastreload.checkpoint.catalog import Catalog
 from fastreload.checkpoint.files import on_disk
-from fastreload.engine import sharing
 from fastreload.errors import CheckpointError
 from fastreload.options import KEYS, LOAD_FORMAT, SWITCH, Options
 from fastreload.worker.extension import WorkerExtension
@@ -25,51 +23,102 @@ logger = logging.getLogger("vllm.fastreload")
 
 #: Beside another load format, ours lie under this key of its options until a worker takes them.
 _CARRIED = "fastreload"
+#: To ignore one of these would serve other weights, or take a device that another server holds.
+_BINDING = ("start_from", "take_turns")
 
 
-def create_engine_config(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    is_switched_on = options.is_switched_on(os.environ)
-    config = stock(*args, **kwargs)
-    _take_environment(config, is_switched_on)
-    if (chosen := options_of(config)).is_automatic:
-        given = inspect.signature(stock).bind(*args, **kwargs).arguments
-        if getattr(given.get("usage_context"), "name", None) == "OPENAI_API_SERVER":
-            sharing.begin(config, chosen, is_headless=given.get("headless", False))
-        else:
-            logger.warning("idle_seconds and take_turns are for servers, and have no effect here.")
-            _ours(config.load_config).update(idle_seconds=None, take_turns=False)
-    return config
+def choose_options(vllm_config: Any, environment: Mapping[str, str], *, is_server: bool) -> None:
+    """Put the engine's options in its configuration.
 
-
-def create_executor(stock: Callable[..., None], executor: Any, vllm_config: Any) -> None:
-    if options_of(vllm_config).take_turns:
-        sharing.end_with_parent()
-    stock(executor, vllm_config)
+    Raises `ValueError` for one that is wrong, or that would be ignored at the risk of a result.
+    """
+    load_config, speculative_config = vllm_config.load_config, vllm_config.speculative_config
+    variables, given = options.from_environment(environment), load_config.model_loader_extra_config
+    is_switched_on = options.is_switched_on(environment)
+    if load_config.load_format != LOAD_FORMAT:
+        _join_another_format(vllm_config, variables, is_switched_on)
+    elif isinstance(given, dict):
+        load_config.model_loader_extra_config = variables | given
+    if speculative_config and (load_config := speculative_config.draft_load_config):
+        for key in _among(load_config.model_loader_extra_config, _BINDING):
+            raise ValueError(f"{key} has no effect in draft_load_config; give it to the engine.")
+    chosen = options_of(vllm_config)
+    if chosen.take_turns and not is_server:
+        raise ValueError(
+            "take_turns is for `vllm serve`, and this engine would take its devices out of turn; "
+            f"leave the option out, or set {options.variable('take_turns')}=0 for this program."
+        )
+    if chosen.idle_seconds and not is_server:
+        logger.warning("idle_seconds is for `vllm serve`, so this engine will not idle.")
+        _ours(vllm_config.load_config)["idle_seconds"] = None
 
 
 def options_of(vllm_config: Any) -> Options:
-    """For the processes around the workers, where the configuration keeps the options."""
+    """Return the options in a process around the workers, where the configuration keeps them."""
     return Options.parse(_ours(vllm_config.load_config))
 
 
 def has_opted_in(vllm_config: Any) -> bool:
-    load, extension = vllm_config.load_config, vllm_config.parallel_config.worker_extension_cls
+    load_config = vllm_config.load_config
+    extension = vllm_config.parallel_config.worker_extension_cls
     return (
-        load.load_format == LOAD_FORMAT
-        or _is_carrying(load)
+        load_config.load_format == LOAD_FORMAT
+        or _is_carrying(load_config)
         or (bool(extension) and issubclass(resolve_name(extension), WorkerExtension))
     )
 
 
 def take_options(worker: Any) -> Options | None:
     """Return `None` unless the worker has opted in. Its loader would refuse keys of ours."""
-    load = worker.load_config
-    if load.load_format == LOAD_FORMAT:
-        return Options.parse(load.model_loader_extra_config)
-    if _is_carrying(load):
-        theirs = load.model_loader_extra_config = dict(load.model_loader_extra_config)
+    load_config = worker.load_config
+    if load_config.load_format == LOAD_FORMAT:
+        return Options.parse(load_config.model_loader_extra_config)
+    if _is_carrying(load_config):
+        theirs = load_config.model_loader_extra_config = dict(load_config.model_loader_extra_config)
         return Options.parse(theirs.pop(_CARRIED))
     return Options(restore=None) if isinstance(worker, WorkerExtension) else None
+
+
+def _join_another_format(vllm_config: Any, variables: dict[str, Any], is_switched_on: bool) -> None:
+    load_config, can_sleep = vllm_config.load_config, vllm_config.model_config.enable_sleep_mode
+    given = load_config.model_loader_extra_config
+    # Without the switch, a key such as `threads` may well be that loader's own.
+    ours = variables | _among(given, KEYS if is_switched_on else _BINDING)
+    chosen = Options.parse(ours)
+    binding = [key for key in _BINDING if getattr(chosen, key)]
+    if is_switched_on and (can_sleep or binding):
+        theirs = {key: value for key, value in given.items() if key not in KEYS}
+        # Some loaders pass over a key that they do not know.
+        for key in filter(lambda key: get_close_matches(str(key), KEYS, cutoff=0.8), theirs):
+            raise options.misspelt(key, KEYS)
+        load_config.model_loader_extra_config = theirs | {_CARRIED: ours}
+        if load_config.load_format == "dummy" and vllm_config.speculative_config:
+            _load_drafter_for_real(vllm_config)
+    # Whoever sets `restore` counts on a wake to bring weights back, which vLLM's does not.
+    elif ignored := binding or (["restore"] if can_sleep and "restore" in ours else []):
+        raise ValueError(
+            f"{ignored[0]} would have no effect on this engine; set {SWITCH}=1, use "
+            f"--load-format {LOAD_FORMAT}, or leave the option out."
+        )
+    elif is_switched_on or ours:
+        text = "%s has no effect on this engine, which needs sleep mode and %s=1."
+        logger.warning(text, ", ".join(map(options.variable, ours)) or SWITCH, SWITCH)
+
+
+def _load_drafter_for_real(vllm_config: Any) -> None:
+    """Only a real load tells vLLM that a separate drafter has a head or an embedding of its own.
+
+    After a dummy one it gives the drafter the target's, and no later load can undo that.
+    """
+    speculative_config = vllm_config.speculative_config
+    model_config, target = speculative_config.draft_model_config, vllm_config.model_config.model
+    if speculative_config.draft_load_config or not model_config or model_config.model == target:
+        return
+    load_config = copy.copy(vllm_config.load_config)
+    load_config.load_format, load_config.model_loader_extra_config = "auto", {}
+    with suppress(CheckpointError):
+        Catalog([on_disk(model_config.model, model_config.revision, load_config.download_dir)])
+        speculative_config.draft_load_config = load_config
 
 
 def _ours(load_config: Any) -> Any:
@@ -79,43 +128,10 @@ def _ours(load_config: Any) -> Any:
     return given[_CARRIED] if _is_carrying(load_config) else {}
 
 
-def _take_environment(config: Any, is_switched_on: bool) -> None:
-    load = config.load_config
-    given = load.model_loader_extra_config
-    named = [name for name in os.environ if name.startswith(f"{SWITCH}_") and "_CPU" not in name]
-    if load.load_format == LOAD_FORMAT:
-        if isinstance(given, dict):
-            load.model_loader_extra_config = options.from_environment(os.environ) | given
-    elif is_switched_on and config.model_config.enable_sleep_mode:
-        ours = options.from_environment(os.environ) | {k: given[k] for k in KEYS if k in given}
-        Options.parse(ours)
-        theirs = {key: value for key, value in given.items() if key not in KEYS}
-        load.model_loader_extra_config = theirs | {_CARRIED: ours}
-        if load.load_format == "dummy" and config.speculative_config:
-            _load_drafter_for_real(config.speculative_config, config.model_config, load)
-    else:
-        if is_switched_on or named:
-            text = "%s has no effect on this engine, which needs sleep mode and %s=1."
-            logger.warning(text, SWITCH if is_switched_on else named[0], SWITCH)
-        return
-    for name in set(named).difference(map(options.variable, KEYS)):
-        logger.warning("%s is none of fastreload's options, which are %s.", name, ", ".join(KEYS))
-
-
-def _load_drafter_for_real(speculative: Any, target: Any, load_config: Any) -> None:
-    """Only a real load tells vLLM that a separate drafter has a head or an embedding of its own.
-
-    After a dummy one it gives the drafter the target's, and no later load can undo that.
-    """
-    draft = speculative.draft_model_config
-    if speculative.draft_load_config or not draft or draft.model == target.model:
-        return
-    with suppress(CheckpointError):
-        Catalog([on_disk(draft.model, draft.revision, load_config.download_dir)])
-        real = speculative.draft_load_config = copy.copy(load_config)
-        real.load_format, real.model_loader_extra_config = "auto", {}
+def _among(given: object, keys: Collection[str]) -> dict[str, Any]:
+    """Pick these keys from a loader's options, which need not be a `dict`."""
+    return {key: given[key] for key in keys if key in given} if isinstance(given, dict) else {}
 
 
 def _is_carrying(load_config: Any) -> bool:
-    given = load_config.model_loader_extra_config
-    return isinstance(given, dict) and _CARRIED in given
+    return bool(_among(load_config.model_loader_extra_config, [_CARRIED]))

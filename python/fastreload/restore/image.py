@@ -9,7 +9,7 @@ from typing import BinaryIO, NamedTuple
 
 import torch
 
-from fastreload import _core
+from fastreload import _core, stored
 from fastreload._core import CHUNK
 from fastreload.checkpoint.catalog import Catalog, Entry
 from fastreload.device import saving
@@ -63,7 +63,7 @@ def read(image: Catalog) -> Stored:
         if version != VERSION:
             return Stored(labels, runs)
         manifest = Manifest.decode(metadata["manifest"])
-        return Stored(labels, runs, manifest, json.loads(metadata["checkpoint"]))
+        return Stored(labels, runs, manifest, stored.decode(list[str], metadata["checkpoint"]))
     except (KeyError, ValueError) as error:
         raise CheckpointError(
             f"{image} is an image with a damaged header ({error}); restore the file that was saved."
@@ -106,13 +106,13 @@ class Contents:
 
     def plan(self, image: Catalog) -> _core.Plan:
         """Return the plan that reads these contents from an image. Its bytes are not checked."""
-        stored = read(image)
-        found = {place: entry.nbytes for place, entry in stored.runs.items()}
+        header = read(image)
+        found = {place: entry.nbytes for place, entry in header.runs.items()}
         is_like = found == {place: run.nbytes for place, run in self.runs.items()}
-        if not is_like or stored.manifest != self._manifest():
+        if not is_like or header.manifest != self._manifest():
             raise CheckpointError(f"{image} is not the image that was saved; restore that file.")
         pieces = [
-            (0, entry.offset, *self.runs[place], 1, 0, 0) for place, entry in stored.runs.items()
+            (0, entry.offset, *self.runs[place], 1, 0, 0) for place, entry in header.runs.items()
         ]
         return _core.Plan(image.core, self.storages.sizes, pieces)
 

@@ -5,8 +5,11 @@ import json
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple
+from typing import Annotated, NamedTuple
 
+from pydantic import Base64Bytes, BaseModel, Field, NonNegativeInt
+
+from fastreload import stored
 from fastreload._core import CHUNK
 
 VERSION_KEY, VERSION = "fastreload_image", "2"
@@ -30,7 +33,7 @@ class Labels:
     run: str = ""
     sequence: int = 0
     #: The `place` of each image of this save that holds updates.
-    members: Sequence[str] = ()
+    members: tuple[str, ...] | list[str] = ()
     #: When that save began, in nanoseconds since 1970.
     saved_ns: int = 0
     #: A hash of the weights that the checkpoint gave this rank, which outlasts a move of its files.
@@ -50,40 +53,31 @@ class Labels:
         return f"{self.engine}/{self.rank}/{self.role}"
 
     def encode(self) -> str:
-        return json.dumps({k: v for k, v in asdict(self).items() if v or k in _LABEL_TYPES})
+        return json.dumps({k: v for k, v in asdict(self).items() if v or k in _REQUIRED})
 
     @classmethod
     def decode(cls, text: str | bytes) -> "Labels":
         """Raises `ValueError` if the text is damaged."""
-        fields = _checked(text, _LABEL_TYPES, _OPTIONAL_TYPES)
-        if not all(isinstance(member, str) for member in fields["members"]):
-            raise ValueError("a member is not a string")
-        return cls(**fields)
+        return stored.decode(cls, text, required=_REQUIRED)
 
     @classmethod
     def of(cls, metadata: Mapping[str, str]) -> "Labels":
         """Read the metadata of an image of either version. Raises `ValueError` if it is damaged."""
-        try:
-            if metadata.get(VERSION_KEY) == VERSION:
-                return cls.decode(metadata["labels"])
-            has_updates = metadata["updates"] == "true"
-            return cls(metadata["model"], metadata["role"], int(metadata["rank"]), has_updates)
-        except KeyError as error:
-            raise ValueError(f"{error} is missing") from None
+        if metadata.get(VERSION_KEY) == VERSION:
+            return cls.decode(metadata.get("labels", ""))
+        return stored.decode(cls, json.dumps(metadata))
 
 
-_LABEL_TYPES: dict[str, type] = {
-    **dict.fromkeys(("model", "role", "run"), str),
-    **dict.fromkeys(("rank", "engine", "sequence"), int),
-    **{"updates": bool, "layout": dict, "members": list},
-}
-_OPTIONAL_TYPES: dict[str, type] = {"saved_ns": int, "base": str, "target": dict, "buffers": dict}
+#: Version 2 always has these labels. It has the others only where they have a value.
+_REQUIRED = {"model", "role", "rank", "updates", "engine", "layout", "run", "sequence", "members"}
 
 
 class Storage(NamedTuple):
+    """One allocation of a model."""
+
     #: The parameters that lie in it. Its runs are named after the first.
-    names: list[str]
-    nbytes: int
+    names: Annotated[list[str], Field(min_length=1)]
+    nbytes: NonNegativeInt
 
 
 @dataclass(frozen=True)
@@ -101,42 +95,24 @@ class Manifest:
     @classmethod
     def decode(cls, text: str) -> "Manifest":
         """Raises `ValueError` if the text is damaged."""
-        fields = _checked(text, {"storages": list, "digests": str})
-        try:
-            storages = [Storage(list(names), int(nbytes)) for names, nbytes in fields["storages"]]
-            count = sum(-(-storage.nbytes // CHUNK) for storage in storages)
-            digests = struct.unpack(f"<{count}q", base64.b64decode(fields["digests"]))
-        except (TypeError, OverflowError, struct.error):
-            raise ValueError("the digests do not fit the storages") from None
-        return cls(storages, list(digests))
+        found = stored.decode(_Packed, text)
+        if len(found.digests) != 8 * sum(-(-storage.nbytes // CHUNK) for storage in found.storages):
+            raise ValueError("the digests do not fit the storages")
+        return cls(found.storages, [value for (value,) in struct.iter_unpack("<q", found.digests)])
+
+
+class _Packed(BaseModel):
+    """A manifest as an image holds it."""
+
+    storages: list[Storage]
+    digests: Base64Bytes
 
 
 def metadata(labels: Labels, manifest: str, checkpoint: Sequence[str]) -> dict[str, str]:
-    """Return an image's metadata. The keys of version 1 stay, so that its readers can list it."""
+    """Return an image's metadata."""
     return {
         VERSION_KEY: VERSION,
-        # A path may hold bytes that are not text, which a header may not.
-        "model": labels.model.encode(errors="backslashreplace").decode(),
-        "role": labels.role,
-        "rank": str(labels.rank),
-        "updates": str(labels.updates).lower(),
         "labels": labels.encode(),
         "checkpoint": json.dumps(list(checkpoint)),
         "manifest": manifest,
     }
-
-
-def _checked(
-    text: str | bytes, types: Mapping[str, type], optional: Mapping[str, type] | None = None
-) -> dict[str, Any]:
-    """Parse an object with these keys. Any others are left for the release that knows them."""
-    try:
-        found = json.loads(text)
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-    if optional and isinstance(found, dict):
-        types = {**types, **{name: kind for name, kind in optional.items() if name in found}}
-    for name, kind in types.items():
-        if not (isinstance(found, dict) and isinstance(found.get(name), kind)):
-            raise ValueError(f"{name!r} is missing or of the wrong type")
-    return {name: found[name] for name in types}

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fastreload.client.steps import attempt, call, reset_caches, run_async, wake_steps
+from fastreload.engine.frontend import Frontend
 from fastreload.engine.guard import OBSERVE
 from fastreload.errors import WakeError
 from fastreload.reports import Report
@@ -20,11 +21,11 @@ _INCIDENTAL = {
 
 
 class Engines:
-    """`client` is vLLM's `AsyncLLM`, which reaches every data-parallel engine."""
+    """All of a server's data-parallel engines, which every call reaches."""
 
-    def __init__(self, client: Any) -> None:
-        self._client = client
-        self._config_file = Path(client.model_config.model, "config.json")
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend, self._client = frontend, frontend.engine_client
+        self._config_file = Path(frontend.model_path, "config.json")
         #: Empty unless the model is a local folder. Others cannot change under their name.
         self._config: dict[str, Any] = {}
         with suppress(WakeError):
@@ -32,14 +33,14 @@ class Engines:
 
     @property
     def are_dead(self) -> bool:
-        return bool(self._client.errored)
+        return self._frontend.has_ended
 
     async def look(self, *, asks_workers: bool = False) -> View:
         client = self._client
         return View(await _one(lambda: client.collective_rpc(OBSERVE, args=(asks_workers,))))
 
     def check_can_sleep(self) -> None:
-        if not self._client.model_config.enable_sleep_mode:
+        if not self._frontend.can_sleep:
             raise WakeError("This engine cannot sleep; start it with --enable-sleep-mode.")
 
     async def sleep(self, level: int, mode: str) -> None:

@@ -1,4 +1,4 @@
-"""The ASGI middleware that holds a request until the keeper lets it in.
+"""The ASGI middleware that checks who makes a call, and holds it until the keeper lets it in.
 
 It lies inside vLLM's own middleware, so what that refuses for want of the key never gets here.
 """
@@ -8,21 +8,30 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
+from http import HTTPStatus
 from typing import Protocol
 
-from starlette._utils import get_route_path
-from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from fastreload.engine import routes
+from fastreload.engine.frontend import Frontend
+from fastreload.engine.routes import Effect
 from fastreload.errors import Error
 from fastreload.reports import Report
-from fastreload.server import paths
-from fastreload.server.visits import Leave, Reason, Refused, Visit
+from fastreload.server import access
+from fastreload.server.visits import Leave
 
-_REQUESTS = (Visit.REQUEST, Visit.KEYLESS)
-_RETRY_AFTER_SECONDS = 5
+#: Our own routes lie under `/v1`, which `--api-key` guards.
+PREFIX = "/v1/fastreload"
+
+#: The `type` of an OpenAI-style error, and the headers that go with it.
+_ERRORS = {
+    HTTPStatus.UNAUTHORIZED: ("AuthenticationError", {}),
+    HTTPStatus.FORBIDDEN: ("PermissionDeniedError", {}),
+    HTTPStatus.SERVICE_UNAVAILABLE: ("ServiceUnavailableError", {"Retry-After": "5"}),
+}
 #: A client that reads nothing for so long, at most twice over, stops holding up a sleep.
 _STALL_SECONDS = 5.0
 #: The WebSocket status that means "try again later".
@@ -33,71 +42,83 @@ class Desk(Protocol):
     """The keeper, or the link to it."""
 
     async def ask(self, command: str, level: int = 2, mode: str = "wait") -> Report: ...
-    async def enter(self, visit: Visit) -> Leave: ...
+    async def enter(self, effect: Effect) -> Leave: ...
 
 
 @dataclass
 class Entrance:
-    """What the gate learns only once the engine has started. Until then it lets all through."""
+    """What the gate learns only once the engine has started, which is before any call comes."""
 
+    #: It stays `None`, and the gate lets everything through, unless the engine has opted in.
+    frontend: Frontend | None = None
+    #: It stays `None` on a server that has no routes of ours, and so no keeper.
     desk: Desk | None = None
-    is_automatic: bool = False
-    has_key: Callable[[Headers], bool] = lambda _: True
 
 
 class Gate:
+    """Stands before all of a server's routes."""
+
     def __init__(self, app: ASGIApp, entrance: Entrance) -> None:
         self._app, self._entrance = app, entrance
-        #: The paths that are known to have a route, each with its kind of connection.
-        self._routed: set[tuple[str, str]] = set()
+        #: The paths that are known to have a route, each with its method.
+        self._routed: set[tuple[str | None, str]] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        desk = self._entrance.desk
-        if not (desk and (visit := self._visit(scope))):
+        frontend, desk = self._entrance.frontend, self._entrance.desk
+        if not (frontend and (effect := self._effect(scope, frontend))):
+            return await self._app(scope, receive, send)
+        is_request, path = effect is Effect.INFERENCE, frontend.route_path(scope)
+        if denial := access.denial(scope, frontend.has_key, changes_state=not is_request):
+            if desk:
+                await desk.ask("count_denial")
+            return await _refuse(*denial, scope, receive, send)
+        if not desk or effect is Effect.SETTING:
             return await self._app(scope, receive, send)
         # A client that is slow to send its request must not hold the device meanwhile.
         inbox = await Inbox.filled(receive)
-        if visit is Visit.CONTROL and paths.is_query(get_route_path(scope), inbox.body):
+        if not is_request and routes.is_query(path, inbox.body):
             return await self._app(scope, inbox.receive, send)
         try:
             # As in vLLM, an operator's call is carried out even if its client hangs up.
-            entering = partial(desk.enter, visit)
-            leave = await (inbox.unless_gone(entering) if visit in _REQUESTS else entering())
+            entering = partial(desk.enter, effect)
+            leave = await (inbox.unless_gone(entering) if is_request else entering())
         except Error as error:
-            return await _refuse(error, scope, inbox.receive, send)
+            status = HTTPStatus.SERVICE_UNAVAILABLE
+            return await _refuse(status, str(error), scope, inbox.receive, send)
         if not leave:
             return None
-        stay = Stay(leave, send, ends_at_reply=visit not in _REQUESTS)
-        earlier = _background_tasks(scope)
+        stay = Stay(leave, send, ends_at_reply=not is_request)
+        earlier = frontend.background_tasks(path)
         try:
             await self._app(scope, inbox.receive, stay.send)
-            if later := _background_tasks(scope) - earlier:
+            if later := frontend.background_tasks(path) - earlier:
                 await asyncio.wait(later)
         finally:
             inbox.close()
             await stay.end(is_ok=False)
 
-    def _visit(self, scope: Scope) -> Visit | None:
-        if scope["type"] != "websocket" and scope.get("method") != "POST":
+    def _effect(self, scope: Scope, frontend: Frontend) -> Effect | None:
+        """Return `None` for a call that needs neither a check nor the keeper."""
+        if scope["type"] not in ("http", "websocket"):
             return None
-        path, entrance = get_route_path(scope), self._entrance
-        visit = paths.visit_of(path, scope["query_string"])
-        is_ignored = not entrance.is_automatic and visit is Visit.REQUEST
-        if not visit or is_ignored or not self._has_route(scope, path):
+        path = frontend.route_path(scope)
+        effect = routes.effect_of(scope.get("method"), path, scope["query_string"])
+        if effect and path.startswith(PREFIX):
+            # These go to the keeper by themselves.
+            effect = Effect.SETTING
+        if effect is Effect.INFERENCE and not frontend.options.is_automatic:
             return None
-        if visit is Visit.REQUEST and not entrance.has_key(Headers(scope=scope)):
-            return Visit.KEYLESS
-        return visit
+        return effect if effect and self._has_route(scope, path) else None
 
     def _has_route(self, scope: Scope, path: str) -> bool:
-        if (scope["type"], path) in self._routed:
+        if (scope.get("method"), path) in self._routed:
             return True
         for route in scope["app"].routes:
             match, found = route.matches(dict(scope))
             if match is Match.FULL:
                 # A path with parameters could fill the set without end.
                 if not found.get("path_params") and len(self._routed) < 256:
-                    self._routed.add((scope["type"], path))
+                    self._routed.add((scope.get("method"), path))
                 return True
         return False
 
@@ -189,23 +210,11 @@ def _is_goodbye(message: Message) -> bool:
     return bool(message["type"].endswith(".disconnect"))
 
 
-def _background_tasks(scope: Scope) -> set[asyncio.Task[None]]:
-    """A response with `background` set goes on after its HTTP call has been answered."""
-    if not scope["path"].endswith("/v1/responses"):
-        return set()
-    responses = getattr(scope["app"].state, "openai_serving_responses", None)
-    return set(responses.background_tasks.values()) if responses else set()
-
-
-async def _refuse(error: Error, scope: Scope, receive: Receive, send: Send) -> None:
+async def _refuse(
+    status: HTTPStatus, message: str, scope: Scope, receive: Receive, send: Send
+) -> None:
     if scope["type"] == "websocket":
         return await send({"type": "websocket.close", "code": _TRY_AGAIN})
-    status, kind, headers = (
-        503,
-        "ServiceUnavailableError",
-        {"Retry-After": f"{_RETRY_AFTER_SECONDS}"},
-    )
-    if isinstance(error, Refused) and error.reason is Reason.KEYLESS:
-        status, kind, headers = 401, "AuthenticationError", {}
-    body = {"error": {"message": str(error), "type": kind, "param": None, "code": status}}
+    kind, headers = _ERRORS[status]
+    body = {"error": {"message": message, "type": kind, "param": None, "code": status}}
     await JSONResponse(body, status, headers)(scope, receive, send)

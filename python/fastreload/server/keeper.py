@@ -9,12 +9,13 @@ from functools import partial
 from typing import Any, TypeVar
 
 from fastreload.client.steps import merged
+from fastreload.engine.routes import Effect
 from fastreload.errors import WakeError, sentence
 from fastreload.machine import available_bytes
 from fastreload.reports import Report, ServerReport
 from fastreload.server.control import Cause, Control
 from fastreload.server.view import State
-from fastreload.server.visits import Leave, Reason, Visit
+from fastreload.server.visits import Leave, Reason
 from fastreload.worker.state import UNMAPPED
 
 logger = logging.getLogger("vllm.fastreload")
@@ -61,6 +62,7 @@ class Keeper:
             "prefetch": control.engines.prefetch,
             "status": partial(self._status, asks_workers=True),
             "metrics": partial(self._status, asks_workers=False),
+            "count_denial": self._count_denial,
         }
 
         async def run() -> Report:
@@ -73,22 +75,20 @@ class Keeper:
 
         return await asyncio.shield(self._spawn(run()))
 
-    async def enter(self, visit: Visit) -> Leave:
+    async def enter(self, effect: Effect) -> Leave:
         """Return once the call may go on to vLLM, or raise `Refused`."""
-        if visit in (Visit.SLEEP, Visit.ABORT_AND_SLEEP, Visit.WAKE):
-            return await self._stand_aside(visit)
-        control, lobby, is_keyed = self._control, self._lobby, visit is not Visit.KEYLESS
+        if effect in (Effect.SLEEP, Effect.ABORT_AND_SLEEP, Effect.WAKE):
+            return await self._stand_aside(effect)
+        control, lobby = self._control, self._lobby
         # A pause may have come to end the very requests that a drain is waiting for.
         is_draining = control.phase is State.DRAINING and lobby.in_flight > 0
-        is_free = visit is Visit.CONTROL and (
+        is_free = effect is Effect.CONTROL and (
             control.is_held or is_draining or not self._options.is_automatic
         )
         if is_free or (control.state is State.SERVING and not control.is_held):
-            lobby.enter(is_keyed=is_keyed)
+            lobby.enter()
         elif control.is_held:
             raise lobby.refusal(Reason.OPERATOR, control.why_held())
-        elif not is_keyed:
-            raise lobby.refusal(Reason.KEYLESS, "Only a request with the API key wakes the server.")
         elif lobby.waiting >= self._options.max_waiting:
             text = f"{lobby.waiting} requests are already waiting for the model. {self._why_not()}"
             raise lobby.refusal(Reason.FULL, text)
@@ -98,16 +98,20 @@ class Keeper:
 
         async def leave(_: bool) -> None:
             try:
-                if visit is Visit.CONTROL:
+                if effect is Effect.CONTROL:
                     control.cause = control.cause if control.phase else Cause.OPERATOR
                     with suppress(WakeError):  # The call itself has met the same error.
                         await control.look()
             finally:
-                lobby.leave(is_keyed=is_keyed)
-                if control.phase is State.DRAINING or not lobby.keyed:
+                lobby.leave()
+                if control.phase is State.DRAINING or not lobby.in_flight:
                     control.changed.set()
 
         return leave
+
+    async def _count_denial(self) -> Report:
+        self._lobby.count_refusal(Reason.KEYLESS)
+        return Report(ok=True)
 
     # An operator's commands.
 
@@ -154,14 +158,14 @@ class Keeper:
                 look.result()
         return self._report()
 
-    async def _stand_aside(self, visit: Visit) -> Leave:
+    async def _stand_aside(self, effect: Effect) -> Leave:
         """Let an operator's call on vLLM's own `/sleep` or `/wake_up` through."""
         control = self._control
-        goal = State.SERVING if visit is Visit.WAKE else State.ASLEEP
-        mode = "abort" if visit is Visit.ABORT_AND_SLEEP else "wait"
+        goal = State.SERVING if effect is Effect.WAKE else State.ASLEEP
+        mode = "abort" if effect is Effect.ABORT_AND_SLEEP else "wait"
         async with control.changing(mode, is_sleep=goal is State.ASLEEP):
             was, was_held = control.view, control.is_held
-            if visit is Visit.WAKE:
+            if effect is Effect.WAKE:
                 await control.take_turn()
             else:
                 control.hold()
@@ -220,8 +224,8 @@ class Keeper:
     async def _sleep_if_due(self) -> float | None:
         control, lobby, now = self._control, self._lobby, self._loop.time()
         idle_seconds = self._options.idle_seconds or float("inf")
-        idle_in = idle_seconds if lobby.keyed else lobby.last_used + idle_seconds - now
-        may_yield = not lobby.keyed or now >= control.woke_at + self._options.turn_seconds
+        idle_in = idle_seconds if lobby.in_flight else lobby.last_used + idle_seconds - now
+        may_yield = not lobby.in_flight or now >= control.woke_at + self._options.turn_seconds
         if now < self._sleep_at:
             return self._sleep_at - now
         if any(control.outside.values()):
@@ -232,7 +236,7 @@ class Keeper:
             await self._sleep_unasked(Cause.IDLE)
         else:
             # A busy holder could not yield at once anyway, and its requests need the processor.
-            poll = self._place.poll_seconds * (_BUSY_POLLS if lobby.keyed else 2)
+            poll = self._place.poll_seconds * (_BUSY_POLLS if lobby.in_flight else 2)
             return min(idle_in, poll) if self._place.is_shared else idle_in
         return 0
 

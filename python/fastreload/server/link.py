@@ -12,10 +12,11 @@ import struct
 from contextlib import closing, suppress
 from typing import Any
 
+from fastreload.engine.routes import Effect
 from fastreload.errors import WakeError
 from fastreload.reports import Report
 from fastreload.server.keeper import Keeper
-from fastreload.server.visits import Leave, Reason, Refused, Visit
+from fastreload.server.visits import Leave, Reason, Refused
 
 #: A status grows with the ranks.
 _LINE_BYTES = 64 << 20
@@ -66,8 +67,8 @@ class Host:
         with closing(Line(reader, writer)) as line:
             if not (line.is_own_user and (call := await line.receive())):
                 return
-            if "visit" in call:
-                await self._visit(line, Visit(call["visit"]))
+            if "effect" in call:
+                await self._visit(line, Effect(call["effect"]))
             elif "command" in call:
                 line.send(await self._keeper.ask(**call))
             else:
@@ -77,9 +78,9 @@ class Host:
                     self._keeper.start()
                 line.send({})
 
-    async def _visit(self, line: Line, visit: Visit) -> None:
+    async def _visit(self, line: Line, effect: Effect) -> None:
         ending = asyncio.create_task(line.receive())
-        entering = asyncio.create_task(self._keeper.enter(visit))
+        entering = asyncio.create_task(self._keeper.enter(effect))
         ending.add_done_callback(lambda _: entering.cancel())
         await asyncio.wait([entering])
         if entering.cancelled():
@@ -116,8 +117,8 @@ class Guest:
         except WakeError as error:
             return Report(ok=False, error=str(error))
 
-    async def enter(self, visit: Visit) -> Leave:
-        line = await self._call({"visit": visit.value})
+    async def enter(self, effect: Effect) -> Leave:
+        line = await self._call({"effect": effect.value})
         try:
             if refusal := await _answer(line):
                 raise Refused(Reason(refusal["reason"]), refusal["message"])

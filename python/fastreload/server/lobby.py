@@ -16,8 +16,7 @@ class Lobby:
         #: Each gets `None` when it is let in. They are in order of arrival.
         self._waiting: dict[asyncio.Future[Refused | None], None] = {}
         self.in_flight = 0
-        #: Those in flight that keep the server awake, and when the last of them ended.
-        self.keyed = 0
+        #: When the last request ended.
         self.last_used = self._loop.time()
         #: Whether a request has asked for a wake that has not been tried. One that times out
         #: leaves this set, so that its retry does not start from the end of the queue.
@@ -30,15 +29,12 @@ class Lobby:
     def waiting(self) -> int:
         return len(self._waiting)
 
-    def enter(self, *, is_keyed: bool = True) -> None:
+    def enter(self) -> None:
         self.in_flight += 1
-        self.keyed += is_keyed
 
-    def leave(self, *, is_keyed: bool = True) -> None:
+    def leave(self) -> None:
         self.in_flight -= 1
-        self.keyed -= is_keyed
-        if is_keyed:
-            self.last_used = self._loop.time()
+        self.last_used = self._loop.time()
 
     async def wait(self, seconds: float, why_not: Callable[[], str]) -> None:
         """Return once the request has entered, or raise `Refused`."""
@@ -72,8 +68,11 @@ class Lobby:
             answer.set_result(self.refusal(reason, message))
 
     def refusal(self, reason: Reason, message: str) -> Refused:
-        self.refusals[reason.value] += 1
+        self.count_refusal(reason)
         return Refused(reason, message)
+
+    def count_refusal(self, reason: Reason) -> None:
+        self.refusals[reason.value] += 1
 
     def _take_all(self) -> list[asyncio.Future[Refused | None]]:
         waiting, self._waiting, self.wants_wake = list(self._waiting), {}, False

@@ -14,6 +14,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
+from fastreload.engine import frontend
 from fastreload.reports import Report
 from fastreload.server.view import State
 from fastreload.server.visits import Reason
@@ -27,8 +28,7 @@ _OPERATIONS = {"sleep": "level", "wake": "route", "reload": "route", "update": "
 
 def attach(app: FastAPI, status: Callable[[], Awaitable[Report]]) -> None:
     """Take the place of vLLM's route, and call it."""
-    routes = (vars(route) for route in app.routes)
-    stock = next(route["endpoint"] for route in routes if route.get("path") == "/metrics")
+    stock = frontend.metrics_endpoint(app)
 
     async def metrics(request: Request) -> Response:
         report = await status()

@@ -1,51 +1,49 @@
-"""The `vllm.endpoint_plugins` entry point. Its routes lie under `/v1`, which `--api-key` guards."""
+"""The `vllm.endpoint_plugins` entry point: our routes, and the gate before all of a server's."""
 
-import os
-import secrets
 from functools import partial
 from typing import Annotated, Any, Literal
 
 from fastapi import FastAPI, Query, Request, Response
 from fastapi.responses import JSONResponse
-from starlette.datastructures import Headers
 
-from fastreload.engine import sharing
-from fastreload.engine.switch import has_opted_in, options_of
+from fastreload.engine.frontend import Frontend, attach_sleep_routes
 from fastreload.reports import NOT_OPTED_IN, Report
 from fastreload.server import metrics
 from fastreload.server.control import Control
 from fastreload.server.engines import Engines
-from fastreload.server.gate import Desk, Entrance, Gate
+from fastreload.server.gate import PREFIX, Desk, Entrance, Gate
 from fastreload.server.keeper import Keeper
 from fastreload.server.link import Guest, Host
-from fastreload.server.paths import PREFIX
 from fastreload.server.place import Place
 
 Mode = Literal["wait", "abort"]
 
 
 class Routes:
+    """The plugin. With `serves_routers` it adds vLLM's own routes for a sleep and a wake."""
+
     name = "fastreload"
     required_tasks = None
 
-    def __init__(self) -> None:
+    def __init__(self, *, has_own_routes: bool = True, serves_routers: bool = False) -> None:
+        self._has_own_routes, self._serves_routers = has_own_routes, serves_routers
         self._entrance = Entrance()
 
     def attach_router(self, app: FastAPI) -> None:
-        for route in (self.sleep, self.wake, self.reload, self.prefetch):
-            app.add_api_route(f"{PREFIX}/{route.__name__}", route, methods=["POST"])
-        app.add_api_route(f"{PREFIX}/status", self.status, methods=["GET"])
-        metrics.attach(app, partial(self._ask, "metrics"))
         app.add_middleware(Gate, entrance=self._entrance)
+        if self._serves_routers:
+            attach_sleep_routes(app)
+        if self._has_own_routes:
+            for route in (self.sleep, self.wake, self.reload, self.prefetch):
+                app.add_api_route(f"{PREFIX}/{route.__name__}", route, methods=["POST"])
+            app.add_api_route(f"{PREFIX}/status", self.status, methods=["GET"])
+            metrics.attach(app, partial(self._ask, "metrics"))
 
     async def init_state(self, engine_client: Any, state: Any, args: Any) -> None:
-        if engine_client is None or not has_opted_in(engine_client.vllm_config):
-            return
-        entrance = self._entrance
-        entrance.is_automatic = options_of(engine_client.vllm_config).is_automatic
-        if keys := [key for key in args.api_key or [os.environ.get("VLLM_API_KEY")] if key]:
-            entrance.has_key = partial(_has_key, keys)
-        entrance.desk = await self._open_desk(engine_client)
+        if Frontend.is_wanted_by(engine_client):
+            frontend = self._entrance.frontend = Frontend(engine_client, state, args)
+            if self._has_own_routes:
+                self._entrance.desk = await self._open_desk(frontend)
 
     async def sleep(
         self, level: Annotated[int, Query(ge=1, le=2)] = 2, mode: Mode = "wait"
@@ -78,20 +76,17 @@ class Routes:
             return Report(ok=False, error=NOT_OPTED_IN)
         return await desk.ask(command, level, mode)
 
-    async def _open_desk(self, client: Any) -> Desk:
-        config = client.vllm_config
-        (number, count), options = sharing.api_servers(config), options_of(config)
-        if count > 1 and number > 0:
-            guest = Guest(sharing.server_id(config))
+    async def _open_desk(self, frontend: Frontend) -> Desk:
+        if frontend.count > 1 and frontend.number > 0:
+            guest = Guest(frontend.server_id)
             await guest.arrive()
             return guest
-        engines = Engines(client)
-        place = Place(sharing.first_turn(config, options) if options.take_turns else None)
-        control = Control(engines, options, place, await engines.look())
-        keeper = Keeper(control, config.model_config.served_model_name)
-        if count > 1:
-            self._host = Host(keeper, guests=count - 1)
-            await self._host.listen(sharing.server_id(config))
+        engines, options = Engines(frontend), frontend.options
+        place = Place(frontend.first_turn() if options.take_turns else None)
+        keeper = Keeper(Control(engines, options, place, await engines.look()), frontend.model_name)
+        if frontend.count > 1:
+            self._host = Host(keeper, guests=frontend.count - 1)
+            await self._host.listen(frontend.server_id)
         else:
             keeper.start()
         return keeper
@@ -99,9 +94,3 @@ class Routes:
 
 def _answer(report: Report) -> Response:
     return JSONResponse(report, status_code=200 if report["ok"] else 500)
-
-
-def _has_key(keys: list[str], headers: Headers) -> bool:
-    scheme, _, given = headers.get("Authorization", "").partition(" ")
-    matches = [secrets.compare_digest(given.encode(), key.encode()) for key in keys]
-    return scheme.lower() == "bearer" and any(matches)

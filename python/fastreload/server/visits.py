@@ -1,28 +1,17 @@
-"""The kinds of HTTP call that a server's keeper must know of, and its answer when it says no."""
+"""What a server's keeper answers to a call that it lets in, and to one that it does not."""
 
 from collections.abc import Awaitable, Callable
 from enum import Enum
 
 from fastreload.errors import Error
 
-#: Ends a visit, and takes whether the call succeeded.
+#: Ends a call that was let in, and takes whether it succeeded.
 Leave = Callable[[bool], Awaitable[None]]
 
 
-class Visit(Enum):
-    #: An inference request.
-    REQUEST = "request"
-    #: One without the key, on a route that vLLM leaves unguarded.
-    KEYLESS = "keyless"
-    # An operator's calls on vLLM's own routes:
-    SLEEP = "sleep"
-    ABORT_AND_SLEEP = "abort and sleep"
-    WAKE = "wake"
-    #: Any other that needs the weights or may pause the engine.
-    CONTROL = "control"
-
-
 class Reason(Enum):
+    """Why a call was refused, as the metrics label it."""
+
     OPERATOR = "operator"
     TIMEOUT = "timeout"
     FAILED = "failed"
@@ -31,6 +20,8 @@ class Reason(Enum):
 
 
 class Refused(Error):
+    """The server cannot take the call now."""
+
     def __init__(self, reason: Reason, message: str) -> None:
         super().__init__(message)
         self.reason = reason

@@ -163,7 +163,7 @@ class Controller:
             self.state.fall_asleep(level, saved)
             self.engine.sleep(level)
         elif memory.is_partial or memory.tags != TAGS:
-            self.engine.sleep_again(memory.level or level)
+            self.engine.sleep(memory.level or level)
 
     def _map(self, tags: frozenset[str], *, across_engines: bool) -> None:
         asleep = self.state.memory.tags

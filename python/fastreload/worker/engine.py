@@ -89,10 +89,8 @@ class Engine(Protocol):
     def gather(self, value: T, across_engines: bool) -> list[T]:
         """Return every rank's value, in the same order on all."""
 
-    def sleep(self, level: int) -> None: ...
-
-    def sleep_again(self, level: int) -> None:
-        """Free whatever a failed sleep or wake has left mapped."""
+    def sleep(self, level: int) -> None:
+        """Free all memory that is mapped, also what a failed sleep or wake has left."""
 
     def wake_up(self, tags: list[str]) -> None: ...
 

@@ -1,0 +1,90 @@
+"""vLLM's API server, as far as `server/` needs it: its plugins, its key, its app and its engine."""
+
+import asyncio
+from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import Any
+
+from fastreload import turns
+from fastreload.engine import internals, sharing, switch
+
+#: The configuration that this process made last. vLLM gives its endpoint plugins none.
+_vllm_config: Any = None
+
+
+def remember(vllm_config: Any) -> None:
+    global _vllm_config
+    _vllm_config = vllm_config
+
+
+def load_endpoint_plugins(stock: Callable[..., list[Any]], *args: Any, **kwargs: Any) -> list[Any]:
+    """Give every server that has opted in our plugin, which guards its routes.
+
+    vLLM would load it only if `VLLM_PLUGINS` names it, and would start without it after an error.
+    """
+    if _vllm_config is None or not switch.has_opted_in(_vllm_config):
+        return stock(*args, **kwargs)
+    options, are_named = switch.options_of(_vllm_config), internals.envs.VLLM_PLUGINS is not None
+    ours = resolve_name("fastreload.server.routes:Routes")(
+        has_own_routes=are_named or options.is_automatic, serves_routers=options.always_level2
+    )
+    theirs = stock(*args, **kwargs) if are_named else []
+    return [*(plugin for plugin in theirs if plugin.name != ours.name), ours]
+
+
+class Frontend:
+    """One API server of an engine that has opted in."""
+
+    def __init__(self, engine_client: Any, app_state: Any, server_args: Any) -> None:
+        internals.check(engine_client=engine_client, app_state=app_state, server_args=server_args)
+        self._app_state, self._vllm_config = app_state, engine_client.vllm_config
+        #: vLLM's `AsyncLLM`, which reaches every data-parallel engine.
+        self.engine_client = engine_client
+        self.options = switch.options_of(self._vllm_config)
+        model_config = self._vllm_config.model_config
+        self.model_name: str = model_config.served_model_name
+        self.model_path: str = model_config.model
+        self.can_sleep: bool = model_config.enable_sleep_mode
+        #: This API server's number, how many there are, and a name that only they share.
+        self.number, self.count = sharing.api_servers(self._vllm_config)
+        self.server_id = sharing.server_id(self._vllm_config)
+        #: Gives the path by which vLLM chooses a call's route, which leaves `--root-path` out.
+        self.route_path: Callable[[Any], str] = internals.get_route_path
+        #: Tells whether a request's headers carry the API key. It is `None` if there is no key.
+        self.has_key: Callable[[Any], bool] | None = None
+        if keys := list(filter(None, server_args.api_key or [internals.envs.VLLM_API_KEY])):
+            self.has_key = internals.AuthenticationMiddleware(None, keys).verify_token
+
+    @staticmethod
+    def is_wanted_by(engine_client: Any) -> bool:
+        """Whether there is an engine, and it has opted in."""
+        return engine_client is not None and switch.has_opted_in(engine_client.vllm_config)
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether an engine has died."""
+        return bool(self.engine_client.errored)
+
+    def first_turn(self) -> turns.Turn:
+        return sharing.first_turn(self._vllm_config, self.options)
+
+    def background_tasks(self, path: str) -> set[asyncio.Task[None]]:
+        """Return the work that goes on after calls on this path have been answered."""
+        openai_serving_responses = getattr(self._app_state, "openai_serving_responses", None)
+        if path != "/v1/responses" or not openai_serving_responses:
+            return set()
+        return set(openai_serving_responses.background_tasks.values())
+
+
+def metrics_endpoint(app: Any) -> Callable[[Any], Any]:
+    """Return the function that answers vLLM's own `/metrics`. It blocks."""
+    for route in map(vars, app.routes):
+        if route.get("path") == "/metrics" and "endpoint" in route:
+            endpoint: Callable[[Any], Any] = route["endpoint"]
+            return endpoint
+    raise internals.UnsupportedRelease("it lacks the route /metrics")
+
+
+def attach_sleep_routes(app: Any) -> None:
+    """Serve vLLM's `/sleep`, `/wake_up` and `/is_sleeping` without its other development routes."""
+    internals.attach_router(app)

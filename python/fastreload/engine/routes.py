@@ -1,0 +1,68 @@
+"""What a call on each of vLLM's HTTP routes does to a server."""
+
+import json
+from contextlib import suppress
+from enum import Enum
+
+from starlette.datastructures import QueryParams
+
+
+class Effect(Enum):
+    """What a call needs of the server, or does to it. All but the first are an operator's."""
+
+    INFERENCE = "inference"
+    SLEEP = "sleep"
+    ABORT_AND_SLEEP = "abort and sleep"
+    WAKE = "wake"
+    #: It needs the weights, or may pause the engine.
+    CONTROL = "control"
+    #: It changes something that a sleeper can change too.
+    SETTING = "setting"
+
+
+_READING_METHODS = ("GET", "HEAD", "OPTIONS")
+#: These neither run the model nor change anything but the caller's own requests.
+_HARMLESS = {"/ping", "/tokenize", "/detokenize", "/is_scaling_elastic_ep"}
+_HARMLESS |= {"/inference/v1/abort_requests"}
+_HARMLESS_ENDS = ("/render", "/derender", "/count_tokens", "/cancel")
+_SETTINGS = {
+    *("/reset_prefix_cache", "/reset_mm_cache", "/reset_encoder_cache", "/update_weight_version"),
+    *("/start_profile", "/stop_profile", "/v1/unload_lora_adapter", "/v1/fault_tolerance/apply"),
+    *("/abort_requests", "/scale_elastic_ep"),
+}
+_CONTROLS = {
+    *("/pause", "/resume", "/collective_rpc", "/release_kv_cache_memory", "/weight_checker"),
+    *("/init_weight_transfer_engine", "/shutdown_weight_transfer_engine", "/update_weights"),
+    *("/start_weight_update", "/start_draft_weight_update", "/finish_weight_update"),
+    *("/checkpoint/prepare", "/checkpoint/restore", "/v1/load_lora_adapter", "/adapters"),
+}
+_QUERIES = ("fastreload_status", "fastreload_prefetch")
+
+
+def effect_of(method: str | None, path: str, query: bytes) -> Effect | None:
+    """Return `None` for a call that anybody may make at any time. A WebSocket has no method.
+
+    A route that is not known counts as inference, so that it never meets a sleeping engine.
+    """
+    if method in _READING_METHODS or path.startswith("/metrics"):
+        return None
+    if path in _SETTINGS or path.startswith("/adapters/"):
+        return Effect.SETTING
+    if path in _HARMLESS or path.endswith(_HARMLESS_ENDS):
+        return None
+    if path == "/sleep":
+        given = QueryParams(query)
+        # A call that vLLM will reject must abort nothing on its way there.
+        is_plain = given.get("level", "1") in ("0", "1", "2")
+        aborts = is_plain and given.get("mode", "abort") == "abort"
+        return Effect.ABORT_AND_SLEEP if aborts else Effect.SLEEP
+    if path == "/wake_up":
+        return Effect.WAKE
+    return Effect.CONTROL if path in _CONTROLS else Effect.INFERENCE
+
+
+def is_query(path: str, body: bytes) -> bool:
+    """Whether the call is for a worker method that a sleeper can answer."""
+    with suppress(ValueError, LookupError, TypeError, RecursionError):
+        return path == "/collective_rpc" and json.loads(body)["method"] in _QUERIES
+    return False
