@@ -40,7 +40,10 @@ def test_a_value_is_taken_as_people_write_it(key, given, value):
     ("key", "value"),
     [
         *(("cache_dir", value) for value in ("", 3, "a\0b")),
-        *(("staging_bytes", value) for value in ("8 gigs", "1,5GB", 0, True, "1EB")),
+        *(
+            ("staging_bytes", value)
+            for value in ("8 gigs", "1,5GB", "8GiB 512MiB", "65,536", 0, True, "1EB")
+        ),
         ("restore", "target"),
         ("whole_image", "maybe"),
         *(("threads", value) for value in (0, 1025, "1.5", True)),
@@ -142,6 +145,7 @@ def test_an_engine_that_is_no_server_does_not_idle(caplog):
         ({"FASTRELOAD_CPU_MEM": "1GB"}, "mean FASTRELOAD_CPU_MEMORY"),
         ({"load_format": "fastreload", "given": {"start-from": "/a"}}, "mean start_from"),
         ({"load_format": "fastreload", "given": {"x": 1}}, "it has cache_dir, staging_bytes"),
+        ({"FASTRELOAD_URL": "localhost"}, "it has FASTRELOAD_CACHE_DIR"),
         ({"FASTRELOAD": "1", "given": {"startfrom": "/a"}}, "mean start_from"),
     ],
 )

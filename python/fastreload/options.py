@@ -121,8 +121,9 @@ def variable(key: str) -> str:
 
 def misspelt(name: str, known: Collection[str]) -> ValueError:
     """Return the error for a name that is none of the `known` ones."""
-    folded = {each.casefold(): each for each in known}
-    close = get_close_matches(name.casefold(), folded, n=1, cutoff=0.8)
+    prefix = f"{SWITCH}_".casefold()
+    folded = {each.casefold().removeprefix(prefix): each for each in known}
+    close = get_close_matches(name.casefold().removeprefix(prefix), folded, n=1, cutoff=0.75)
     hint = f"did you mean {folded[close[0]]}?" if close else f"it has {', '.join(known)}."
     return ValueError(f"fastreload has no option {name!r}; {hint}")
 

@@ -23,6 +23,8 @@ from fastreload.errors import WakeError
 
 #: Of a ticket's JSON. Later versions may add keys, since servers of several releases may queue.
 VERSION = 1
+#: What a ticket that cannot be parsed is taken to name.
+_ANY_DEVICE = frozenset({"*"})
 _NAME = re.compile(r"(\d{20})-[0-9a-f]{32}\.ticket")
 
 #: A forked child would keep these locked after their owner's death.
@@ -40,6 +42,9 @@ class Ticket(BaseModel, frozen=True):
     devices: frozenset[str]
     #: Whether the server has yet to start, and so has left nothing on its devices.
     starting: bool
+
+    def names_any(self, devices: frozenset[str]) -> bool:
+        return bool(self.devices & devices) or self.devices == _ANY_DEVICE
 
 
 class Turn:
@@ -83,7 +88,7 @@ class Turn:
     def rivals(self, *, before: Path | None = None) -> Iterator[Ticket]:
         """Yield the other servers' tickets for any of these devices, earliest first."""
         for _, ticket in _tickets(self._folder, but=self._ticket, before=before):
-            if ticket.server != self._server and ticket.devices & self.devices:
+            if ticket.server != self._server and ticket.names_any(self.devices):
                 yield ticket
 
     def ahead(self) -> Iterator[Ticket]:
@@ -123,7 +128,7 @@ def _names(folder: Path) -> list[str]:
 def _tickets(
     folder: Path, but: Path | None = None, before: Path | None = None
 ) -> Iterator[tuple[Path, Ticket]]:
-    """Yield those that count, and remove the rest. Raises `WakeError` at one that is damaged."""
+    """Yield those that count, and remove the rest."""
     for name in _names(folder):
         if (but and name == but.name) or (before and name > before.name):
             continue
@@ -138,10 +143,9 @@ def _tickets(
 
 
 def _decoded(path: Path, text: bytes) -> Ticket:
+    """A damaged ticket's server may hold any device. Whoever waits for it is told the file."""
     try:
         return stored.decode(Ticket, text)
-    except ValueError as error:
-        raise WakeError(
-            f"The ticket {str(path)!r} is damaged ({error}), so nobody knows which devices its "
-            "server holds; put that server to sleep, or restart it."
-        ) from None
+    except ValueError:
+        name = f"the server whose ticket {path} is damaged"
+        return Ticket(version=VERSION, server="", model=name, devices=_ANY_DEVICE, starting=False)

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError
 
 _MAX_SECONDS = 10**9
+_ONE_SIZE = re.compile(r"[\d.]+ *[a-z]*", re.IGNORECASE)
 _WITH_UNITS = re.compile(r"([\d.]+ ?[hms] ?)+", re.IGNORECASE)
 
 
@@ -18,6 +19,8 @@ def _no_flag(value: object) -> object:
 
 def _in_bytes(value: object) -> int:
     """The result is a plain `int`, since vLLM cannot send a `ByteSize` to another process."""
+    if isinstance(value, str) and not _ONE_SIZE.fullmatch(value):
+        raise ValueError("pydantic would read the first size, and pass over the rest.")
     return int(TypeAdapter(ByteSize).validate_python(value))
 
 

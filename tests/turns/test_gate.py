@@ -20,7 +20,8 @@ class Client:
         for number, part in enumerate(parts, 1):
             more = number < len(parts) or not is_whole
             self.inbox.put_nowait({"type": "http.request", "body": part, "more_body": more})
-        scope = {"type": "http", "method": method, "path": path, "query_string": b""}
+        path, _, query = path.partition("?")
+        scope = {"type": "http", "method": method, "path": path, "query_string": query.encode()}
         if method is None:
             scope["type"] = "websocket"
             self.inbox.put_nowait({"type": "websocket.connect"})
@@ -67,6 +68,7 @@ def sleeper(request, tmp_path):
         frontend.has_key = lambda headers: "key" in headers
         frontend.background_tasks = lambda path: set(frontend.tasks)
         app.add_api_route("/v1/responses", respond_in_background, methods=["POST"])
+        app.add_api_route("/sleep", echo, methods=["POST"])
         app.add_api_websocket_route("/v1/realtime", talk)
         app.add_middleware(Gate, entrance=Entrance(frontend, desk))
         await sleep(11)
@@ -118,6 +120,21 @@ async def test_a_call_without_the_key_never_gets_in_and_is_counted(sleeper, path
     # It is refused before its body is read, and although the server is awake.
     assert (await Client(app, path, is_whole=False, key=False).reply())[0] == 401
     assert (server.state, server.control.lobby.refusals) == ("serving", {"keyless": 1})
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        *((f"/sleep?{query}", "") for query in ("level=7", "mode=soon", "reset_connector=maybe")),
+        *(("/collective_rpc", f'{{"method": "{name}"}}') for name in ("sleep", "wake_up")),
+    ],
+)
+async def test_an_operators_call_that_must_not_be_made_costs_no_request(sleeper, path, body):
+    server, app = await sleeper()
+    waiting = Client(app, "/v1/completions")
+    await sleep(0.5)
+    assert (await Client(app, path, parts=[body.encode()]).reply())[0] == 400
+    assert (await waiting.reply())[0] == 200 and not server.control.is_held
 
 
 async def test_a_refusal_is_an_openai_error_that_says_when_to_retry(sleeper):

@@ -81,8 +81,8 @@ def test_a_damaged_ticket_is_named_and_gives_nobody_the_device(tmp_path, text):
     [ticket] = tmp_path.glob("turns/*.ticket")
     ticket.write_bytes(text)
     waiter = joined(tmp_path, "waiter", "0")
-    with pytest.raises(WakeError, match=f"{ticket.name}' is damaged"):
-        ahead(waiter)
+    [name] = ahead(waiter)
+    assert f"{ticket} is damaged" in name
     holder.leave()
     assert ahead(waiter) == []
 

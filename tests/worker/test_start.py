@@ -122,6 +122,16 @@ def test_a_damaged_image_fails_the_start(start, folder):
         start(start_from="latest")
 
 
+def test_latest_does_not_step_back_from_an_image_whose_header_is_damaged(start, folder):
+    train(start(), 1)
+    older = images(folder)
+    train(start(start_from="latest"), 2)
+    [image, _] = set(images(folder)) - set(older)
+    image.write_bytes(image.read_bytes()[:-9])
+    with pytest.raises(Error, match=f"{image.name}' is damaged"):
+        start(start_from="latest")
+
+
 def test_a_buffer_that_no_image_holds_fails_the_start(start):
     engine = start(1)
     engine.ranks[0].modules[0].doubled.add_(1)

@@ -52,7 +52,7 @@ def _run(args: argparse.Namespace) -> None:
 
 def _owner(image: cache.Listed) -> str:
     if not image.labels:
-        return "unknown" if image.error else "incomplete"
+        return "unknown" if image.error else "damaged" if image.damaged else "incomplete"
     labels = image.labels[0]
     return f"{labels.model} {labels.role}, rank {labels.rank}"
 

@@ -3,7 +3,9 @@
 import json
 from contextlib import suppress
 from enum import Enum
+from typing import Literal
 
+from pydantic import BaseModel, Field, ValidationError
 from starlette.datastructures import QueryParams
 
 
@@ -37,6 +39,16 @@ _CONTROLS = {
     *("/checkpoint/prepare", "/checkpoint/restore", "/v1/load_lora_adapter", "/adapters"),
 }
 _QUERIES = ("fastreload_status", "fastreload_prefetch")
+#: These move memory behind the back of the scheduler, and of the queue for the device.
+_BYPASSES = ("sleep", "wake_up", "discard", "_fastreload_wake")
+
+
+class _Sleep(BaseModel):
+    """What vLLM's `/sleep` accepts."""
+
+    level: int = Field(default=1, ge=0, le=2)
+    mode: Literal["abort", "wait", "keep"] = "abort"
+    reset_connector: bool = True
 
 
 def effect_of(method: str | None, path: str, query: bytes) -> Effect | None:
@@ -51,18 +63,32 @@ def effect_of(method: str | None, path: str, query: bytes) -> Effect | None:
     if path in _HARMLESS or path.endswith(_HARMLESS_ENDS):
         return None
     if path == "/sleep":
-        given = QueryParams(query)
-        # A call that vLLM will reject must abort nothing on its way there.
-        is_plain = given.get("level", "1") in ("0", "1", "2")
-        aborts = is_plain and given.get("mode", "abort") == "abort"
+        aborts = QueryParams(query).get("mode", "abort") == "abort"
         return Effect.ABORT_AND_SLEEP if aborts else Effect.SLEEP
     if path == "/wake_up":
         return Effect.WAKE
     return Effect.CONTROL if path in _CONTROLS else Effect.INFERENCE
 
 
+def objection(path: str, query: bytes, body: bytes) -> str | None:
+    """Say why an operator's call is to be refused, before it has changed anything."""
+    if _worker_method(path, body) in _BYPASSES:
+        return "The engine would not know of that worker call; use /sleep and /wake_up instead."
+    if path == "/sleep":
+        try:
+            _Sleep.model_validate(dict(QueryParams(query)))
+        except ValidationError as error:
+            first = error.errors()[0]
+            return f"{first['loc'][0]}: {first['msg']}."
+    return None
+
+
 def is_query(path: str, body: bytes) -> bool:
     """Whether the call is for a worker method that a sleeper can answer."""
+    return _worker_method(path, body) in _QUERIES
+
+
+def _worker_method(path: str, body: bytes) -> object:
     with suppress(ValueError, LookupError, TypeError, RecursionError):
-        return path == "/collective_rpc" and json.loads(body)["method"] in _QUERIES
-    return False
+        return json.loads(body)["method"] if path == "/collective_rpc" else None
+    return None

@@ -36,7 +36,7 @@ def choose_options(vllm_config: Any, environment: Mapping[str, str], *, is_serve
     variables, given = options.from_environment(environment), load_config.model_loader_extra_config
     is_switched_on = options.is_switched_on(environment)
     if load_config.load_format != LOAD_FORMAT:
-        _join_another_format(vllm_config, variables, is_switched_on)
+        _join_another_format(vllm_config, variables, is_switched_on, is_server)
     elif isinstance(given, dict):
         load_config.model_loader_extra_config = variables | given
     if speculative_config and (load_config := speculative_config.draft_load_config):
@@ -79,14 +79,17 @@ def take_options(worker: Any) -> Options | None:
     return Options(restore=None) if isinstance(worker, WorkerExtension) else None
 
 
-def _join_another_format(vllm_config: Any, variables: dict[str, Any], is_switched_on: bool) -> None:
+def _join_another_format(
+    vllm_config: Any, variables: dict[str, Any], is_switched_on: bool, is_server: bool
+) -> None:
     load_config, can_sleep = vllm_config.load_config, vllm_config.model_config.enable_sleep_mode
     given = load_config.model_loader_extra_config
     # Without the switch, a key such as `threads` may well be that loader's own.
     ours = variables | _among(given, KEYS if is_switched_on else _BINDING)
     chosen = Options.parse(ours)
     binding = [key for key in _BINDING if getattr(chosen, key)]
-    if is_switched_on and (can_sleep or binding):
+    # A server that is to idle is told that it needs sleep mode, as under the load format.
+    if is_switched_on and (can_sleep or binding or (is_server and chosen.is_automatic)):
         theirs = {key: value for key, value in given.items() if key not in KEYS}
         # Some loaders pass over a key that they do not know.
         for key in filter(lambda key: get_close_matches(str(key), KEYS, cutoff=0.8), theirs):
@@ -101,8 +104,9 @@ def _join_another_format(vllm_config: Any, variables: dict[str, Any], is_switche
             f"--load-format {LOAD_FORMAT}, or leave the option out."
         )
     elif is_switched_on or ours:
-        text = "%s has no effect on this engine, which needs sleep mode and %s=1."
-        logger.warning(text, ", ".join(map(options.variable, ours)) or SWITCH, SWITCH)
+        names = ", ".join(map(options.variable, ours)) or SWITCH
+        need = "sleep mode" if is_switched_on else f"{SWITCH}=1"
+        logger.warning("%s has no effect on this engine, which lacks %s.", names, need)
 
 
 def _load_drafter_for_real(vllm_config: Any) -> None:

@@ -29,6 +29,8 @@ class Listed:
     in_use: bool = False
     #: Why it cannot be opened, as when it is another user's.
     error: str | None = None
+    #: The image, or the file of labels beside it, that cannot be parsed.
+    damaged: Path | None = None
 
     @property
     def holds_updates(self) -> bool:
@@ -143,12 +145,18 @@ def describe(path: Path) -> Listed:
         raise
     except OSError as error:
         image.error = error.strerror
-    with suppress(CheckpointError, ValueError):
+    if image.error or path.suffix == PARTIAL:
+        return image
+    reading = path
+    try:
         image.labels.append(Labels.of(_core.Catalog([(path, "")], {}).metadata()[0]))
-    for beside in _labels_beside(path) if image.labels else ():
-        # One that is cut off is from a sleep that never ended.
-        with suppress(OSError, ValueError):
-            image.labels.append(Labels.decode(beside.read_bytes()))
+        for reading in _labels_beside(path):
+            # An empty one is from a sleep that never ended.
+            with suppress(FileNotFoundError):
+                image.labels += [Labels.decode(text)] if (text := reading.read_bytes()) else []
+    except (CheckpointError, OSError, ValueError):
+        # Its engine may have removed it meanwhile.
+        image.damaged = reading if reading.exists() else None
     return image
 
 

@@ -28,6 +28,7 @@ PREFIX = "/v1/fastreload"
 
 #: The `type` of an OpenAI-style error, and the headers that go with it.
 _ERRORS = {
+    HTTPStatus.BAD_REQUEST: ("BadRequestError", {}),
     HTTPStatus.UNAUTHORIZED: ("AuthenticationError", {}),
     HTTPStatus.FORBIDDEN: ("PermissionDeniedError", {}),
     HTTPStatus.SERVICE_UNAVAILABLE: ("ServiceUnavailableError", {"Retry-After": "5"}),
@@ -72,11 +73,13 @@ class Gate:
             if desk:
                 await desk.ask("count_denial")
             return await _refuse(*denial, scope, receive, send)
-        if not desk or effect is Effect.SETTING:
+        if effect is Effect.SETTING:
             return await self._app(scope, receive, send)
         # A client that is slow to send its request must not hold the device meanwhile.
         inbox = await Inbox.filled(receive)
-        if not is_request and routes.is_query(path, inbox.body):
+        if not is_request and (text := routes.objection(path, scope["query_string"], inbox.body)):
+            return await _refuse(HTTPStatus.BAD_REQUEST, text, scope, inbox.receive, send)
+        if not desk or (not is_request and routes.is_query(path, inbox.body)):
             return await self._app(scope, inbox.receive, send)
         try:
             # As in vLLM, an operator's call is carried out even if its client hangs up.

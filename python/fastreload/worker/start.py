@@ -62,6 +62,12 @@ def _look(controller: Controller) -> list[_Found]:
         listed = list(map(cache.describe, paths))
     else:
         listed = cache.listing(controller.saves.store.folder)
+        # Nobody can tell whose it is, so it may be of the very save that is wanted.
+        for damaged in (each.damaged for each in listed if each.damaged and each.holds_updates):
+            raise CheckpointError(
+                f"{str(damaged)!r} is damaged, and may belong to the newest save; put it back, "
+                "remove it, or name the images to start from."
+            )
     return [
         _judged(controller.models, each.path, labels)
         for each in listed
