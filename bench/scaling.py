@@ -19,10 +19,11 @@ from fastreload.bench.machine import back_free_pages, memory_bytes
 from fastreload.checkpoint.catalog import Catalog
 from fastreload.checkpoint.files import INDEX, Location
 from fastreload.restore.image import Labels
-from fastreload.restore.snapshot import Snapshot, Verbatim, replay, take
+from fastreload.restore.snapshot import Snapshot, replay, take
 from fastreload.restore.storages import Storages
 from fastreload.restore.store import Store
 from fastreload.restore.trace import trace, watch
+from fastreload.restore.verbatim import Verbatim
 
 T = TypeVar("T")
 

@@ -60,7 +60,8 @@ def test_a_wrong_value_names_its_key(key, value):
 
 
 def test_the_defaults_are_the_documented_ones():
-    defaults = [None, 256 << 20, Restore.ALL, False, None, False, None, None, False, 10, 300, 1024]
+    defaults = [None, 256 << 20, Restore.ALL, False, None, False, None, None, None, False]
+    defaults += [10, 300, 1024]
     assert [value for _, value in Options.parse({"restore": None})] == defaults
 
 
@@ -81,11 +82,11 @@ def configure(load_format="auto", given=None, *, sleeps=True, serves=False, draf
 
 def test_every_option_has_a_variable():
     texts = ["/images", "8KiB", "unchanged", "TRUE", "3", "on", '["/a", "/b"]']
-    texts += [" 5m\r", "yes", "2.5", "60", "7"]
+    texts += ["sft", " 5m\r", "yes", "2.5", "60", "7"]
     variables = dict(zip(map(variable, KEYS), texts, strict=True))
     options, left = configure("dummy", serves=True, FASTRELOAD="yes", **variables)
     values = [Path("/images"), 8192, Restore.UNCHANGED, True, 3, True, (Path("/a"), Path("/b"))]
-    assert ([value for _, value in options], left) == ([*values, 300, True, 2.5, 60, 7], {})
+    assert ([value for _, value in options], left) == ([*values, "sft", 300, True, 2.5, 60, 7], {})
 
 
 @pytest.mark.parametrize("load_format", ["fastreload", "runai_streamer"])

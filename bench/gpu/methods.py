@@ -13,11 +13,12 @@ from fastreload.device import Device, Limits, Use, choose
 from fastreload.device.cuda import Cuda
 from fastreload.device.runtime import Runtime
 from fastreload.restore.image import Labels
-from fastreload.restore.snapshot import Snapshot, Verbatim, replay, take
+from fastreload.restore.snapshot import Snapshot, replay, take
 from fastreload.restore.storages import Storages
 from fastreload.restore.store import Store
 from fastreload.restore.stream import Feed, stream
 from fastreload.restore.trace import Trace, trace
+from fastreload.restore.verbatim import Verbatim
 
 from gpu.model import Model
 from gpu.peers import PEERS, Read

@@ -2,6 +2,9 @@
 
 from fastreload.reports import Report
 
+#: How a message names a reload, which an operator and a program each make in their own way.
+RELOAD = "a reload (`fastreload reload URL`, or the worker method fastreload_reload)"
+
 
 class Error(Exception):
     """The base of everything that fastreload raises."""

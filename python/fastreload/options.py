@@ -76,6 +76,9 @@ class Options(BaseModel, frozen=True, extra="forbid"):
     start_from: _Images | None = Field(
         default=None, description=f'"{LATEST}", the path of an image, or a JSON list of such paths'
     )
+    run_name: str | None = Field(
+        default=None, min_length=1, max_length=200, description="a name of 1 to 200 characters"
+    )
     idle_seconds: units.SecondsAboveZero | None = Field(
         default=None, description="a time above 0, such as 90s or 5m, or be left out"
     )

@@ -11,6 +11,8 @@ NOT_OPTED_IN = (
 class ModelReport(TypedDict, total=False):
     tensors: int
     bytes: int
+    checkpoint: str
+    digest: str
     # Only in a status:
     valid: bool
     state: str
@@ -31,8 +33,17 @@ class Totals(TypedDict):
     failures: int
 
 
+class Live(TypedDict):
+    """The weights that a server has, or will wake with."""
+
+    name: str
+    path: str
+    digest: str
+
+
 class ServerReport(TypedDict):
     model_name: str
+    live: Live
     cause: str
     failure: str | None
     waiting: int
@@ -60,6 +71,7 @@ class Report(TypedDict, total=False):
     # Of a wake, a reload, an update or a comparison:
     route: str | None
     verified: bool
+    changed: bool
     seconds: float
     bytes_read: int
     mismatched: list[str]
@@ -76,6 +88,8 @@ class Report(TypedDict, total=False):
     # Of a server's status:
     state: str
     server: "ServerReport"
+    # Between the check of a roll-out and its load, and private:
+    place: str
     # Of a report that merges those of all ranks:
     ranks: list["Report"]
     # Between the steps of an update, and private:

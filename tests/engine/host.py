@@ -57,6 +57,24 @@ class Host:
         [output] = self.llm.generate(prompt, SamplingParams(max_tokens=1), use_tqdm=False)
         return output.num_cached_tokens
 
+    def logprobs(self, prompt):
+        """The five likeliest next tokens, each with its log-probability."""
+        from vllm import SamplingParams
+
+        greedy = SamplingParams(temperature=0, max_tokens=1, logprobs=5)
+        [output] = self.llm.generate(prompt, greedy, use_tqdm=False)
+        return {token: each.logprob for token, each in output.outputs[0].logprobs[0].items()}
+
+    def first_block_hash(self, prompt, salt):
+        """The key under which a connector keeps the block. The core must be in this process."""
+        from vllm import SamplingParams
+
+        engine = self.llm.llm_engine
+        engine.add_request("one", {"prompt": prompt, "cache_salt": salt}, SamplingParams())
+        [request] = engine.engine_core.engine_core.scheduler.requests.values()
+        engine.abort_request(["one"])
+        return bytes(request.block_hashes[0])
+
     def add_lora(self, adapter):
         from vllm.lora.request import LoRARequest
 

@@ -45,6 +45,7 @@ SETUPS = {
     "fmt-moe": Setup("moe", "format", {"block_size": 16}, SMALL),
     "fmt-tp2": Setup("mtp-fp8", "format", FIRST_REPORT, SMALL, apart=True),
     "fmt-repacked": Setup("dense", "format", {"quantization": "repacking"}, SMALL, apart=True),
+    "llama": Setup("llama", "switch", {"block_size": 16}),
     "draft-only": Setup("mtp", "format", TRANSFER, {"restore": "draft"}),
     "whole-image": Setup("draft", "format", options={"whole_image": True}),
     "harsh": Setup("tied", "format", harsh="emptied,foreign,host,extensible"),

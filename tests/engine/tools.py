@@ -69,6 +69,15 @@ class Tools(Probe, Harsh):
         for first in range(0, len(pairs), 5):
             self.get_model().load_weights(pairs[first : first + 5])
 
+    def reload_some(self, file, count):
+        """vLLM's own reload, from a trainer that goes away after so many tensors."""
+
+        def pairs():
+            yield from list(load_file(file).items())[:count]
+            raise ConnectionError("the trainer has gone")
+
+        self.reload_weights(pairs())
+
     def break_loading(self, rank, after):
         """The target's next `load_weights` that writes anything fails after so many tensors."""
         model = self.get_model()

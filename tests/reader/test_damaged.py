@@ -4,7 +4,7 @@ import json
 import os
 
 import pytest
-from fastreload import CheckpointError
+from fastreload import Checkpoint, CheckpointError
 from fastreload.checkpoint.files import Location
 from reader.samples import (
     FIRST,
@@ -108,6 +108,22 @@ def test_a_missing_shard_is_named(tmp_path, refusal, file, has_index):
 def test_a_tensor_that_is_not_where_the_index_says_is_named(folder, refusal, name):
     save_index(folder, weight_map(folder) | {name: SECOND})
     assert f'{SECOND}" lacks tensor "{name}"' in refusal(folder)
+
+
+def test_a_single_file_that_is_newer_than_the_index_beside_it_is_ambiguous(folder, refusal):
+    single = (
+        save(folder, {"model.safetensors": {"a": noise([4])}}, index=False) / "model.safetensors"
+    )
+    os.utime(single, (0, 4e9))
+    assert "is newer than the index" in refusal(folder)
+    os.utime(single, (0, 0))
+    assert "a" not in Checkpoint(folder).names()
+
+
+def test_a_mistyped_path_in_a_folder_that_exists_is_no_hub_id(folder, monkeypatch):
+    monkeypatch.chdir(folder.parent)
+    with pytest.raises(CheckpointError, match="does not exist"):
+        Checkpoint(f"{folder.name}/step-100")
 
 
 def test_one_name_in_two_shards_with_no_index_names_both(folder, refusal):

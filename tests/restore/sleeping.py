@@ -2,9 +2,10 @@
 
 from fastreload.restore.hints import Hint
 from fastreload.restore.image import Labels
-from fastreload.restore.snapshot import Verbatim, take
+from fastreload.restore.snapshot import take
 from fastreload.restore.storages import Storages
 from fastreload.restore.store import Store
+from fastreload.restore.verbatim import Verbatim
 
 CACHE = Labels("model", "target", 0, updates=False)
 UPDATES = Labels("model", "target", 0, updates=True)

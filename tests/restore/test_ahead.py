@@ -8,9 +8,11 @@ import pytest
 from fastreload import _core
 from fastreload.bench import machine
 from fastreload.device import saving
-from fastreload.restore.snapshot import Stopped, Verbatim, estimate, restore, take
+from fastreload.restore.snapshot import estimate, restore, take
+from fastreload.restore.stop import Stopped
 from fastreload.restore.storages import Storages
 from fastreload.restore.store import Image, Store
+from fastreload.restore.verbatim import Verbatim
 from restore.reference import CHUNK, held
 from restore.samples import destroy, noise, opened, overwrite, raw, write
 from restore.sleeping import CACHE, UPDATES, whole

@@ -17,9 +17,10 @@ from threading import Barrier
 import pytest
 from fastreload import Error, WakeError
 from fastreload.cli import main
-from fastreload.restore.snapshot import Verbatim, replay, take
+from fastreload.restore.snapshot import replay, take
 from fastreload.restore.storages import Storages
 from fastreload.restore.store import Store
+from fastreload.restore.verbatim import Verbatim
 from restore.reference import CHUNK, held
 from restore.samples import destroy, noise, opened, write
 from restore.sleeping import CACHE, UPDATES, again, snapshot, whole

@@ -149,7 +149,12 @@ def test_a_reload_follows_a_link_anew_awake_or_asleep(server, monkeypatch, capsy
     monkeypatch.setenv("VLLM_API_KEY", KEY)
     assert counts(server) == ["13", "14"]
     point(server, "step-2")
-    assert main(["reload", server.url]) == 0 and "and serving" in capsys.readouterr().out
+    for said in ("New weights are live", "Nothing changed"):
+        assert main(["reload", server.url]) == 0
+        live = server.do("status")["server"]["live"]
+        assert f"{said}: {live['path']}, digest {live['digest']}." in capsys.readouterr().out
+    assert (live["name"], live["path"]) == ("m", str(server.model.with_name("step-2")))
+    assert server.metric("fastreload_live_model", model_name="m", name="m") == 1
     assert counts(server) == ["14", "16"]
     fall_asleep(server)
     point(server, "step-1")

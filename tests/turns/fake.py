@@ -13,7 +13,6 @@ from fastreload.server.place import Place
 from fastreload.server.view import View
 from fastreload.server.visits import Refused
 from fastreload.turns import Turn
-from fastreload.worker.state import UNMAPPED
 
 
 class _Clock(selectors.DefaultSelector):
@@ -61,6 +60,7 @@ class Engines:
         is_asleep = self.level is not None
         rank = {"ok": True, "level": self.level, "mapped": not is_asleep, "last": None}
         rank |= {"refusal": None, "models": {"target": {"state": "valid", "bytes": 1}}}
+        rank["models"]["target"] |= {"checkpoint": "/model", "digest": str(self.version)}
         sighting = {"is_paused": self.is_paused, "is_draining": False, "has_requests": False}
         sighting["has_half_answers"] = False
         return View([sighting | {"tags": ["kv_cache", "weights"] * is_asleep, "ranks": [rank]}])
@@ -96,11 +96,12 @@ class Engines:
 
     async def check_reload(self):
         await self._call("check_reload", 0.1)
-        if self.level:
-            raise WakeError(UNMAPPED)
+        return "/model"
 
-    async def reload(self):
-        assert self.is_paused and not self.running and self.level is None
+    async def reload(self, place):
+        assert self.is_paused and not self.running
+        self._map()
+        self.level = None
         await self._call("reload", 1)
         self.version = self.on_disk
         return {"ok": True}

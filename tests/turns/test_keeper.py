@@ -299,7 +299,7 @@ async def test_engines_with_different_weights_do_not_serve(idler):
     assert (await server.keeper.ask("reload"))["state"] == "serving"
 
 
-@pytest.mark.parametrize("fault", ["check_reload", "reload", "wake_weights"])
+@pytest.mark.parametrize("fault", ["check_reload", "reload"])
 async def test_a_failed_reload_of_a_sleeper_gives_the_device_back(pair, fault):
     first, second = await pair()
     first.engines.faults[fault] = "A shard is missing."

@@ -3,9 +3,9 @@
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from enum import Enum
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 
-from fastreload.engine import patches
+from fastreload.engine import caches, patches
 from fastreload.options import Options
 from fastreload.worker.engine import TAGS
 from worker import model
@@ -36,6 +36,8 @@ class Pause(Enum):
 
 
 class Executor:
+    vllm_config = SimpleNamespace(kv_transfer_config=None, ec_transfer_config=None)
+
     def __init__(self, workers):
         self.workers, self.driver_worker, self.sleeping_tags = workers, workers[0], set()
 
@@ -66,6 +68,7 @@ class Executor:
 
 class Scheduler:
     pause_state, running = Pause.UNPAUSED, 0
+    requests = MappingProxyType({})
 
     def set_pause_state(self, state):
         self.pause_state = state
@@ -172,7 +175,7 @@ class CoreInStep(CoreProcess):
 _FAKES = {"Executor": Executor, "EngineCore": Core, "EngineCoreProc": CoreProcess}
 for _patch in patches.PATCHES:
     # The fakes are not made from vLLM's configuration.
-    if (_fake := _FAKES.get(_patch.owner)) and _patch.method != "__init__":
+    if (_fake := _FAKES.get(_patch.owner)) and _patch.method not in ("__init__", "add_request"):
         patches.patch_class(_fake, _patch)
 
 
@@ -238,6 +241,17 @@ class Engine(LLM):
         size, kind = 1 if launched else ranks, CoreInStep if engines > 1 else CoreProcess
         starts = range(0, len(self.workers), size)
         super().__init__([kind(Executor(self.workers[start:][:size])) for start in starts])
+        at_once([lambda core=core: caches.begin(core) for core in self.cores])
+
+    def end(self):
+        """Lets go of its images and its record, as its death would."""
+        for controller in (worker._fastreload for worker in self.workers):
+            saves, images = (
+                controller.saves,
+                [i for m in controller.models for i in m.saver._images],
+            )
+            for hold in [*saves._kept, *(saves._record or [None])[1:], *(i._hold for i in images)]:
+                hold.release()
 
     def settle(self):
         """Waits for what the workers do in the background, and changes nothing in them."""

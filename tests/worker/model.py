@@ -91,7 +91,7 @@ class Module:
         #: A buffer that processing derives.
         self.doubled = None if target else 2 * self.live["norm"]
         location = Location(folder)
-        self.origin = Origin((str(folder), None), lambda: [location], None, Catalog([location]))
+        self.origin = Origin((str(folder), None), None, Catalog([location]))
         self.origin.is_certain = True
         self.optional, self.hides_weights, self.kept = set(), False, set()
 
@@ -135,6 +135,9 @@ class Module:
     def buffers(self):
         return {} if self.doubled is None else {"doubled": self.doubled}
 
+    def check_fit(self, place):
+        self.rank.hit("check_fit")
+
     def spared(self):
         return self.kept
 
@@ -168,6 +171,9 @@ class Loading:
             if name in self._staged:
                 assert module.rank.has_room, "A layer was staged with no room for it."
                 self._into[name] = module.as_created("cpu")[name].fill_(-7 * (name != "experts"))
+
+    def pin(self):
+        pass
 
     def feed(self, pairs):
         self._was_fed = True

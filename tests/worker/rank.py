@@ -57,7 +57,7 @@ class Device(Host):
 class Rank:
     """The `Engine` of `worker/engine.py`."""
 
-    tied_shape, can_sleep = SHAPE, True
+    tied_shape, can_sleep, has_connector, unsalted = SHAPE, True, False, None
 
     def __init__(self, number, rank, layout, groups, folder, is_mtp, module=Module):
         self.number, self.rank, self.layout, self._groups = number, rank, layout, groups

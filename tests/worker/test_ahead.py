@@ -13,10 +13,11 @@ from fastreload.restore import snapshot
 from fastreload.restore.store import Store
 from worker import model
 from worker.model import TARGET, TARGET_NAMES
+from worker.test_dummies import dummy
 
 
 def images(engine):
-    return [image for folder in engine.caches if folder.is_dir() for image in folder.iterdir()]
+    return [image for folder in engine.caches for image in folder.glob("*.safetensors")]
 
 
 def test_the_first_sleep_reads_and_writes_no_file(start, caplog, other):
@@ -48,7 +49,10 @@ def test_a_folder_that_cannot_take_the_image_is_named_at_start_up(start, tmp_pat
 @pytest.mark.parametrize("attribute", ["can_sleep", "is_real"])
 def test_nothing_is_prepared_that_no_sleep_would_use(start, attribute):
     def prepare(rank):
-        setattr(rank if attribute == "can_sleep" else rank.modules[0].origin, attribute, False)
+        if attribute == "can_sleep":
+            rank.can_sleep = False
+        else:
+            dummy(rank, has_checkpoint=False)
 
     assert not images(start(prepare=prepare))
 
@@ -98,12 +102,12 @@ def test_with_no_image_only_what_the_checkpoint_lacks_is_streamed(start, restore
     assert 0 < engine.ranks[0].calls.count("write") <= len(streamed)
 
 
-def test_a_reload_after_an_update_runs_the_loading_code_again(start):
+def test_a_reload_after_an_update_derives_again_what_comes_from_the_weights(start):
     engine = start(restore=None)
     fastreload.update(engine, model.tensors(1, TARGET["norm"]))
     engine.sleep(2)
     engine.wake_up(["weights"])
-    assert engine.reload()["route"] == "stream"
+    assert engine.reload()["changed"]
     engine.wake_up()
     assert engine.serves()
 

@@ -48,9 +48,17 @@ def test_with_no_checkpoint_one_warning_names_what_nobody_wrote(start, caplog):
     assert torch.equal(drafter, before)
 
 
-def test_a_checkpoint_that_was_damaged_since_the_start_fails_no_sleep(start, caplog):
-    engine = start(prepare=dummy, drafter=None)
-    (engine.folder / "model.safetensors").write_bytes(b"")
-    engine.sleep(2)
-    engine.wake_up()
-    assert "leaves dummy weights" in caplog.text and "target tensor 'down' and" in caplog.text
+def test_no_dummy_value_serves_beside_an_update_of_some_tensors_or_rows(start):
+    engine = start(2, prepare=dummy)
+    assert engine.serves()
+    fastreload.update(engine, tensors(1, [Q]))
+    assert engine.serves(1, [Q])
+
+
+def test_a_checkpoint_of_another_kind_than_the_model_is_not_loaded_or_compared_with(start):
+    engine = start(prepare=dummy, checkpoint={n: t.int() for n, t in tensors(0).items()})
+    assert not engine.serves()
+    with pytest.raises(fastreload.WakeError, match="is I32, but the model needs"):
+        fastreload.update(engine, {name: tensor.int() for name, tensor in tensors(1).items()})
+    fastreload.update(engine, tensors(1))
+    assert engine.ranks[0].modules[1].holds(dict.fromkeys(tensors(1), 1))

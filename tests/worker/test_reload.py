@@ -1,12 +1,16 @@
 """`fastreload_reload`, `reload_weights` and vLLM's weight transfer."""
 
 import gc
+import mmap
 from pathlib import Path
 
 import fastreload
 import pytest
 from fastreload import WakeError
+from fastreload.client import steps
 from fastreload.options import Restore
+from fastreload.worker.origin import Origin
+from safetensors.torch import save
 from worker import model
 from worker.model import DRAFT, TARGET, TARGET_NAMES
 
@@ -19,17 +23,129 @@ def transfer(engine, parameters, version, start="start_weight_update"):
     engine.rpc("finish_weight_update")
 
 
-def test_unchanged_files_are_not_read_again_unless_that_is_asked_for(fake):
-    report = fake.reload()
-    assert (report["bytes_read"], report["verified"]) == (0, True)
-    report = fake.reload(route="stream")
-    assert (report["route"], report["verified"]) == ("stream", True) and report["bytes_read"]
+def test_a_reload_always_reads_and_says_whether_anything_changed(fake):
+    for route, taken in (("auto", "replay"), ("stream", "stream")):
+        report = fake.reload(route=route)
+        assert (report["route"], report["verified"], report["changed"]) == (taken, True, False)
+        assert report["bytes_read"]
     fake.overwrite(["down"], 1)
-    assert fake.reload()["bytes_read"] and fake.serves()
+    assert fake.reload()["changed"] and fake.serves()
 
 
-def test_with_the_extension_alone_a_reload_always_reads(start):
-    assert start(restore=None).reload()["bytes_read"]
+def test_a_change_that_no_time_stamp_shows_is_a_new_version(fake):
+    shard, new = fake.folder / "model.safetensors", save(model.tensors(2))
+    with shard.open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+        # Only the first write to a page of a map moves the file's time.
+        mapped[:] = mapped[:]
+        fake.reload()
+        stamp = shard.stat().st_ctime_ns
+        mapped[:] = new
+        report = fake.reload()
+    assert shard.stat().st_ctime_ns == stamp
+    assert (report["changed"], report["verified"]) == (True, False) and fake.serves(2)
+
+
+def test_a_checkpoint_that_was_loaded_once_replays_from_then_on(fake, other):
+    first = fake.status()["models"]["target"]
+    assert fake.reload(path=other)["route"] == "stream"
+    for version, path in ((0, str(fake.folder)), (1, other), (0, str(fake.folder))):
+        fake.ranks[0].calls.clear()
+        report = fake.reload(path=path)
+        assert (report["route"], report["verified"], report["changed"]) == ("replay", True, True)
+        assert fake.serves(version) and report["models"]["target"]["checkpoint"] == path
+        streamed = TARGET["experts"] + TARGET["packed"] + TARGET["woven"]
+        assert fake.ranks[0].calls.count("write") == len(streamed)
+    assert report["models"]["target"]["digest"] == first["digest"]
+
+
+def test_a_roll_out_to_a_sleeper_does_not_first_replay_the_old_weights(start, other):
+    engine = start(2, drafter=None)
+    engine.sleep(2)
+    for rank in engine.ranks:
+        rank.set_checkpoint(other)
+    assert engine.ask("_fastreload_check_roll_out")["place"] == other
+    assert not engine.status()["mapped"]
+    assert engine.ask("_fastreload_roll_out", place=other)["changed"]
+    engine.wake_up()
+    assert engine.serves(1) and "replay" not in engine.ranks[0].calls
+
+
+def test_all_ranks_load_the_one_place_that_a_link_led_to(start, other, tmp_path):
+    engine, link = start(2), tmp_path / "current"
+    link.symlink_to(other)
+    second, stock = engine.ranks[1].modules[0].origin, Origin.find
+    second.find = lambda _, **kwargs: stock(second, (str(engine.folder), None), **kwargs)
+    engine.reload(path=str(link))
+    assert engine.serves(1)
+
+
+@pytest.mark.parametrize("route", ["fastreload_reload", "reload_weights", "update", "check"])
+@pytest.mark.parametrize("flaw", ["settings", "head"])
+def test_every_route_refuses_a_checkpoint_of_another_model_before_any_write(
+    fake, tmp_path, route, flaw
+):
+    head = {"lm_head.weight": model.tensor("embed.weight", 1 + (flaw == "head"))}
+    path = model.write(tmp_path / "unlike", model.tensors(1) | head)
+    if flaw == "settings":
+        fake.ranks[-1].fail("check_fit")
+    with pytest.raises(WakeError, match="check_fit broke" if flaw == "settings" else "is tied"):
+        if route == "update":
+            fastreload.update(fake, path)
+        elif route == "reload_weights":
+            fake.rpc(route, None, path)
+        else:
+            for rank in fake.ranks:
+                rank.set_checkpoint(path)
+            steps.run(steps.call(fake, "_fastreload_check_roll_out" if route == "check" else route))
+    assert fake.serves() and "write" not in fake.ranks[0].calls
+
+
+@pytest.mark.parametrize("route", ["reload", "reload_weights", "pairs", "transfer"])
+def test_every_route_drops_what_the_old_weights_computed(fake, other, route):
+    [core] = fake.cores
+    assert core.step() and fake.reload() and core.cached
+    {
+        "reload": lambda: fake.reload(path=other),
+        "reload_weights": lambda: fake.rpc("reload_weights", None, other),
+        "pairs": lambda: fake.rpc("reload_weights", list(model.tensors(1).items())),
+        "transfer": lambda: transfer(fake, ["qk"], 1),
+    }[route]()
+    assert not core.cached
+
+
+def test_going_back_to_the_checkpoint_drops_what_a_trainers_own_writes_computed(fake):
+    [core] = fake.cores
+    fake.overwrite(list(model.TARGET), 1)
+    assert core.step() and core.cached
+    assert fake.reload()["changed"] and not core.cached
+
+
+def test_a_save_with_no_mtp_layer_leaves_the_drafter_as_it_is(fake, tmp_path):
+    fake.reload(path=model.write(tmp_path / "saved", model.tensors(1, model.TARGET_NAMES)))
+    assert fake.serves(1, model.TARGET_NAMES)
+
+
+def test_a_connector_that_cannot_tell_weights_apart_admits_only_the_same_ones(start, other):
+    def prepare(rank):
+        rank.has_connector, rank.unsalted = True, "Blind"
+
+    engine = start(2, prepare=prepare)
+    for write in (
+        lambda: engine.rpc("reload_weights", None, other),
+        lambda: fastreload.update(engine, model.tensors(1)),
+        lambda: transfer(engine, ["qk"], 1),
+    ):
+        with pytest.raises(WakeError, match="Blind is not known"):
+            write()
+    assert engine.reload()["verified"] and engine.serves()
+    engine.sleep(2)
+    engine.wake_up(["weights"])
+    engine.overwrite(["qk"], 1)
+    with pytest.raises(WakeError, match="Blind is not known"):
+        engine.wake_up()
+    engine.reload()
+    engine.wake_up()
+    assert engine.serves()
 
 
 @pytest.mark.parametrize("restore", [Restore.ALL, None])

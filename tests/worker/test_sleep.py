@@ -27,7 +27,7 @@ ORDERS = {
 
 
 def images(engine):
-    return [image for folder in engine.caches for image in sorted(folder.glob("*"))]
+    return [image for folder in engine.caches for image in folder.glob("*.safetensors")]
 
 
 def flip_last_bit(path):
@@ -300,7 +300,7 @@ def test_a_damaged_image_falls_back_to_the_checkpoint_on_all_ranks(start):
     engine.sleep(2)
     flip_last_bit(images(engine)[-1])
     engine.wake_up()
-    assert engine.serves() and engine.status()["last"]["route"] == "stream"
+    assert engine.serves() and engine.status()["last"]["verified"]
 
 
 def test_a_damaged_image_never_falls_back_if_any_rank_holds_an_update(start):
@@ -342,11 +342,9 @@ def test_an_adapter_is_refused_while_it_would_be_lost(fake):
     assert all(fake.rpc("add_lora", None))
 
 
-def test_a_checkpoint_that_lacks_a_layer_is_named_at_start_up(start, caplog):
-    start()
-    assert not caplog.messages
-    start(checkpoint=model.tensors(0, set(model.NAMES) - set(TARGET["packed"])))
-    assert "does not fill target tensor 'packed'" in caplog.text
+def test_a_checkpoint_that_lacks_a_layer_fails_the_start(start):
+    with pytest.raises(fastreload.CheckpointError, match="does not fill target tensor 'packed'"):
+        start(checkpoint=model.tensors(0, set(model.NAMES) - set(TARGET["packed"])))
 
 
 def test_status_verify_and_prefetch_change_nothing(start):

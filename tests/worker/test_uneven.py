@@ -63,7 +63,7 @@ def test_a_reload_undoes_what_was_derived_from_a_direct_write(start, is_asleep):
         engine.sleep(2)
         engine.wake_up(["weights"])
     engine.ranks[1].modules[0].overwrite(["norm"], 1)
-    assert engine.reload()["route"] == "stream"
+    assert engine.reload()["verified"]
     engine.wake_up()
     assert engine.serves()
 
@@ -131,6 +131,7 @@ def test_a_save_that_lacks_a_damaged_model_retires_nothing(start, tmp_path):
     with pytest.raises(WakeError):
         fastreload.update(engine, tensors(2, TARGET_NAMES))
     engine.sleep(2)
+    engine.end()
     assert start(cache_dir=tmp_path / "images", start_from="latest").serves(1)
 
 
@@ -155,6 +156,7 @@ def test_no_load_or_start_goes_over_weights_that_a_kernel_hides(start, tmp_path)
     engine.ranks[0].calls.clear()
     engine.sleep(2)
     assert "write" not in engine.ranks[0].calls
+    engine.end()
     with pytest.raises(Error, match="A kernel keeps"):
         start(2, drafter=None, prepare=hiding, cache_dir=tmp_path / "images", start_from="latest")
 

@@ -65,6 +65,10 @@ class Catalog:
             other is not None and (self.files, self._listing) == (other.files, other._listing)
         )
 
+    def is_in_place(self) -> bool:
+        """Whether each path still leads to the file that was opened, with its size and time."""
+        return all((_stamp(Path(path)) or ())[:4] == stamp[:4] for path, stamp in self.files)
+
     def last_changed_ns(self) -> int:
         return max(stamp[-1] for _, stamp in self.files)
 

@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +21,8 @@ _NUMBERED = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.safetensors)")
 _HUB_ID = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)?", re.ASCII)
 #: Files that lie beside a model's own shards without being part of them.
 _BYSTANDERS = ("adapter_model", "consolidated")
+_SETTINGS = ("*.json", "*.jinja", "*.model", "*.txt", "*.py")
+_SINGLE_FILE = "model.safetensors"
 _OTHER_FORMATS = (".bin", ".pt", ".pth", ".gguf")
 
 
@@ -55,7 +58,7 @@ class Location:
             raise CheckpointError(f"{str(self.path)!r} holds no file like {wanted}; download it.")
         chosen = self.index or (MISTRAL_INDEX if _is_mistral(self.path) else INDEX)
         if os.path.lexists(self.path / chosen):
-            return read_index(self.path / chosen)
+            return _unless_superseded(self.path / chosen)
         paths = _visible(self.path, _MISTRAL_SHARDS if chosen == MISTRAL_INDEX else "*.safetensors")
         for bystander in _BYSTANDERS:
             paths = [path for path in paths if not path.name.startswith(bystander)] or paths
@@ -72,14 +75,21 @@ class Location:
 
 
 def locate(
-    model: str | os.PathLike[str], revision: str | None = None, download_dir: str | None = None
+    model: str | os.PathLike[str],
+    revision: str | None = None,
+    download_dir: str | None = None,
+    *,
+    with_settings: bool = False,
 ) -> Location:
-    """A folder, a file or an index as it is; a Hub id once it is downloaded."""
+    """Take a folder, a file or an index as it is, and download a Hub id.
+
+    A download `with_settings` has the configuration and the tokenizer of the same commit too.
+    """
     name = os.fspath(model)
     if not name:
         raise CheckpointError("The checkpoint's path is empty; give a folder, file or Hub id.")
     if not is_local(model):
-        return Location(_download(name, revision, download_dir))
+        return Location(_download(name, revision, download_dir, _SETTINGS if with_settings else ()))
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib raises for an unknown user)
     if not os.path.lexists(path):
         raise CheckpointError(f"{name!r} does not exist; check the path.")
@@ -88,26 +98,34 @@ def locate(
 
 def on_disk(model: str, revision: str | None, download_dir: str | None) -> Location:
     """Do as `locate`, but take a Hub id only as far as it has been downloaded."""
-    if is_local(model):
-        return locate(model)
-    from huggingface_hub import snapshot_download
+    if os.path.lexists(model):
+        return Location(Path(model).resolve())
+    from huggingface_hub import try_to_load_from_cache
 
-    try:
-        folder = snapshot_download(
-            model, revision=revision, cache_dir=download_dir, local_files_only=True
-        )
-    except (OSError, ValueError) as error:
-        raise CheckpointError(f"{model!r} has not been downloaded.") from error
-    return Location(Path(folder))
+    # A download may have left out any other file of the repository.
+    with suppress(OSError, ValueError):
+        commit = getattr(revision, "resolved", revision)
+        for name in ("config.json", MISTRAL_CONFIG):
+            if isinstance(found := try_to_load_from_cache(model, name, download_dir, commit), str):
+                return Location(Path(found).parent.resolve())
+    raise CheckpointError(f"{model!r} has not been downloaded.")
+
+
+def has_config(folder: Path) -> bool:
+    """Whether it says which model its tensors are of, and so stands for all of that model."""
+    return any((folder / name).exists() for name in ("config.json", MISTRAL_CONFIG))
 
 
 def is_local(model: str | os.PathLike[str]) -> bool:
-    """Whether it exists here, or could not be a Hub id anyway."""
-    is_id = isinstance(model, str) and _HUB_ID.fullmatch(model)
-    return not is_id or os.path.lexists(model) or str(model).endswith((".safetensors", ".json"))
+    """Whether it or its folder exists here, or it could not be a Hub id anyway."""
+    if not (isinstance(model, str) and _HUB_ID.fullmatch(model)):
+        return True
+    return os.path.lexists(model.partition("/")[0]) or model.endswith((".safetensors", ".json"))
 
 
-def _download(repo: str, revision: str | None, download_dir: str | None) -> Path:
+def _download(
+    repo: str, revision: str | None, download_dir: str | None, others: tuple[str, ...]
+) -> Path:
     from huggingface_hub import snapshot_download
 
     def fetch(patterns: list[str], version: str | None) -> Path:
@@ -119,7 +137,7 @@ def _download(repo: str, revision: str | None, download_dir: str | None) -> Path
 
     try:
         # The index first, so that a second copy of the weights beside it is not fetched.
-        folder = fetch([INDEX, "config.json", MISTRAL_CONFIG], revision)
+        folder = fetch([INDEX, "config.json", MISTRAL_CONFIG, *others], revision)
         # A snapshot's folder is named after its commit, which the branch may leave meanwhile.
         if (folder / MISTRAL_CONFIG).exists():
             folder = fetch([_MISTRAL_SHARDS, MISTRAL_INDEX], folder.name)
@@ -143,6 +161,18 @@ def _download(repo: str, revision: str | None, download_dir: str | None) -> Path
             f"{repo!r} has no safetensors file on the Hub; convert it, or choose another model."
         )
     return folder
+
+
+def _unless_superseded(index: Path) -> Shards:
+    """vLLM follows an index, and Transformers takes a single file, so a newer one is ambiguous."""
+    shards, single = read_index(index), index.with_name(_SINGLE_FILE)
+    is_rival = index.name == INDEX and single not in shards.paths and single.exists()
+    if is_rival and single.stat().st_mtime_ns > index.stat().st_mtime_ns:
+        raise CheckpointError(
+            f"{str(single)!r} is newer than the index beside it, which names other files; remove "
+            "whichever is left from an earlier save."
+        )
+    return shards
 
 
 def _is_mistral(folder: Path) -> bool:

@@ -27,3 +27,8 @@ def unwrapped(name: str, prefixes: Collection[str] = ()) -> str:
     while prefix := next(filter(name.startswith, prefixes), None):
         name = name.removeprefix(prefix)
     return name
+
+
+def is_in_a_layer(name: str) -> bool:
+    """Whether the tensor belongs to a numbered layer or a drafter, and so is no head."""
+    return bool(re.search(r"\.\d+\.", name)) or is_draft_name(name, None)

@@ -87,7 +87,7 @@ def _run(action: str, args: argparse.Namespace) -> None:
     if action == "wake":
         lines = [f"Awake: {status.described(report)}"]
     elif action == "reload":
-        lines = [f"Reloaded, and {report['state']}: {status.described(report)}"]
+        lines = [status.rolled_out(report)]
     elif action == "prefetch":
         lines = ["Reading ahead."]
     else:

@@ -21,6 +21,7 @@ def lines(report: dict[str, Any]) -> list[str]:
     found = [_HEADLINES.get(report["state"]) or f"Asleep at level {report['level']}."]
     for role, model in report["models"].items():
         found.append(f"{role}: {model['state']}{', updated' * model['updated']}")
+    found.append(f"live: {_live(server)}")
     if server["turn"]:
         found.append(f"GPU: {_turn(server)}")
     if report["last"]:
@@ -41,9 +42,21 @@ def described(report: dict[str, Any]) -> str:
         return f"failed. {report['error']}"
     if not report["route"]:
         return "there was nothing to restore."
-    checked = "verified" if report["verified"] else "not verified"
+    # The first load of a checkpoint has no digests to be compared with.
+    checked = "verified" if report["verified"] else "digests recorded"
     amount = f"{size(report['bytes_read'])} in {report['seconds']:.2f} s"
     return f"{report['route']} of {amount}, {checked}."
+
+
+def rolled_out(report: dict[str, Any]) -> str:
+    what = "New weights are live" if report["changed"] else "Nothing changed"
+    return (
+        f"{what}: {_live(report['server'])}. The server is {report['state']}; {described(report)}"
+    )
+
+
+def _live(server: dict[str, Any]) -> str:
+    return f"{server['live']['path']}, digest {server['live']['digest']}"
 
 
 def _row(report: dict[str, Any]) -> list[object]:

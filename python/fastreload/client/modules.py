@@ -13,7 +13,7 @@ import torch
 from torch.nn import Module
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from fastreload.checkpoint.names import unwrapped
+from fastreload.checkpoint.names import is_in_a_layer, unwrapped
 from fastreload.errors import WakeError, some
 
 Pair = tuple[str, torch.Tensor]
@@ -63,6 +63,8 @@ def tensors_of(module: Module) -> Deferred:
         outline = _blank(_base_of(layer).state_dict(prefix=prefix))
         groups.append(_Group(outline, partial(_merge, prefix, layer)))
     groups, is_converted = _as_saved(model, groups)
+    # The embedding and the head come first, so that they can be compared before any write.
+    groups.sort(key=lambda group: all(map(is_in_a_layer, group.outline)))
     pairs = (pair for group in groups for pair in group.make().items())
     is_held = not (adapted or is_converted or any(map(is_sharded, state.values())))
     return Deferred([pair for group in groups for pair in group.outline.items()], pairs, is_held)
@@ -116,6 +118,9 @@ def _merge(prefix: str, layer: Module) -> Tensors:
     """PEFT merges in place, and its unmerge rounds, so it is given a copy of the layer."""
     with torch.no_grad():
         copied = _gathered_copy(layer)
+        if copied.disable_adapters and getattr(copied, "merged", False):
+            # PEFT does the same at the model's next forward pass.
+            copied.unmerge()
         if copied.disable_adapters or getattr(copied, "merged", False):
             merged = _base_of(copied)
         elif hasattr(copied, "unload_and_optionally_merge_module"):

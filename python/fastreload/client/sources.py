@@ -10,7 +10,7 @@ import torch
 
 from fastreload.checkpoint.catalog import Entry
 from fastreload.checkpoint.files import locate
-from fastreload.checkpoint.names import unwrapped
+from fastreload.checkpoint.names import is_in_a_layer, unwrapped
 from fastreload.client import modules
 from fastreload.client.modules import Deferred, Pair, gathered, is_sharded
 from fastreload.device import memory
@@ -58,9 +58,9 @@ class Source:
     def may_gather(self) -> bool:
         return isinstance(self._weights, Iterator) or self._is_sharded()
 
-    def finish_gathering(self, *, is_only_helping: bool) -> None:
+    def finish_gathering(self) -> None:
         """Take part in the gathers that are left. Those of a generator are known only to it."""
-        if self._is_sharded() or (is_only_helping and self.may_gather()):
+        if self._is_sharded() or (self.may_gather() and _has_other_ranks()):
             deque(self._plan.pairs, maxlen=0)
 
     def _is_sharded(self) -> bool:
@@ -78,9 +78,16 @@ class Source:
             return modules.tensors_of(weights)
         assert not isinstance(weights, str | os.PathLike)
         given = weights.items() if isinstance(weights, Mapping) else weights
+        if isinstance(weights, Mapping | list | tuple) and self._is_sharded():
+            # As for a module, the embedding and the head come first.
+            given = sorted(given, key=lambda pair: _is_pair(pair) and is_in_a_layer(pair[0]))
         pairs = ((pair[0], gathered(pair[1])) if _is_pair(pair) else pair for pair in given)
         outline = list(given) if isinstance(weights, Mapping | list | tuple) else None
         return Deferred(outline, pairs, outline is not None and not self._is_sharded())
+
+
+def _has_other_ranks() -> bool:
+    return torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
 
 
 def _path(weights: str | os.PathLike[str]) -> str:

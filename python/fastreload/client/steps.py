@@ -104,6 +104,8 @@ def merged(reports: list[Report]) -> Report:
     if "seconds" in report:
         report["seconds"] = max(rank.get("seconds", 0) for rank in busy)
         report["verified"] = all(rank.get("verified") for rank in busy)
+    if "changed" in report:
+        report["changed"] = any(rank.get("changed") for rank in reports)
     if "bytes_read" in report:
         report["bytes_read"] = sum(rank.get("bytes_read", 0) for rank in busy)
     return report

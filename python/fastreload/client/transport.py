@@ -12,7 +12,7 @@ from fastreload.client.steps import Steps
 from fastreload.device import fingerprint, ipc, memory
 from fastreload.errors import sentence
 from fastreload.restore.shared import Shared
-from fastreload.worker.routing import is_tied
+from fastreload.worker.opening import is_tied
 
 logger = logging.getLogger("vllm.fastreload")
 
@@ -34,6 +34,10 @@ class Tied:
         tied = {entry.name: tensor for entry, tensor in pairs if is_tied(entry, self._shape)}
         is_one = len({(tensor.data_ptr(), tensor.stride()) for tensor in tied.values()}) == 1
         self.fingerprints |= {name: 0 if is_one else fingerprint(t) for name, t in tied.items()}
+
+    def reach(self, entries: list[Entry]) -> int:
+        """Count the tensors up to the last tied one."""
+        return max((n for n, e in enumerate(entries, 1) if is_tied(e, self._shape)), default=0)
 
     def watch(self, pairs: Iterator[Described]) -> Iterator[Described]:
         for entry, tensor in pairs:

@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 from fastreload.checkpoint.names import WRAPPERS
 from fastreload.client import transport
-from fastreload.client.sources import Opened, Source, Weights
+from fastreload.client.sources import Described, Opened, Source, Weights
 from fastreload.client.steps import Steps, attempt, call, check_engine, reset_caches, run, run_async
 from fastreload.engine.caller import offline_engine
 from fastreload.errors import WakeError, sentence
@@ -59,7 +60,7 @@ def _sources(llm: Any, weights: Weights | None, draft: Weights | None) -> Iterat
     finally:
         # The trainer's other ranks would wait for this one for ever.
         for source in sources:
-            source.finish_gathering(is_only_helping=llm is None)
+            source.finish_gathering()
 
 
 def _steps(llm: Any, engine: Any, sources: list[Source], mode: str) -> Steps:
@@ -108,10 +109,18 @@ def _steps(llm: Any, engine: Any, sources: list[Source], mode: str) -> Steps:
 
 def _watched(source: Opened, tied: transport.Tied) -> Opened:
     if not source.is_held:
-        return source._replace(pairs=tied.watch(source.pairs))
+        # Where the names are known, the tied tensors are made now, and compared before any write.
+        pairs = tied.watch(source.pairs)
+        firsts = list(islice(pairs, tied.reach(source.entries or [])))
+        return source._replace(pairs=chain(_emptying(firsts), pairs))
     listed = list(source.pairs)
     tied.note_all(listed)
     return source._replace(pairs=iter(listed))
+
+
+def _emptying(held: list[Described]) -> Iterator[Described]:
+    while held:
+        yield held.pop(0)
 
 
 def _summary(source: Opened) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from fastreload import device as devices
-from fastreload.engine import caller, internals, sharing
+from fastreload.engine import caches, caller, internals, sharing
 from fastreload.engine.internals import parallel_state
 from fastreload.engine.loader import limits_of
 from fastreload.options import Options
@@ -42,9 +42,10 @@ def load_model(stock: Stock, worker: Any, **arguments: Any) -> None:
 def compile_or_warm_up_model(stock: Stock, worker: Any) -> Any:
     # By now the runner has its KV cache, which the check in `init_device` could not see.
     internals.check(model_runner=worker.model_runner)
+    worker._fastreload.dummies.fill()
     start.from_images(worker._fastreload)
     times = stock()
-    worker._fastreload.saves.prepare()
+    worker._fastreload.finish_starting()
     return times
 
 
@@ -132,6 +133,11 @@ class Adapter:
             "expert": int(parallel_config.enable_expert_parallel),
         }
         self.is_mtp = caller.is_mtp(worker.vllm_config)
+        connectors = caches.connectors(worker.vllm_config)
+        self.has_connector = bool(connectors)
+        self.unsalted = next(
+            (name for name, is_salted in connectors.items() if not is_salted), None
+        )
         self.tied_shape: tuple[int, ...] | None = None
         if any(self.gather(_has_tied_head(worker), across_engines=False)):
             self.tied_shape = model_config.get_vocab_size(), model_config.get_hidden_size()

@@ -43,7 +43,6 @@ class Frontend:
         self.options = switch.options_of(self._vllm_config)
         model_config = self._vllm_config.model_config
         self.model_name: str = model_config.served_model_name
-        self.model_path: str = model_config.model
         self.can_sleep: bool = model_config.enable_sleep_mode
         #: This API server's number, how many there are, and a name that only they share.
         self.number, self.count = sharing.api_servers(self._vllm_config)

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
+from fastreload.engine import caches
 from fastreload.engine.internals import NEED_ALL_MEMORY, NEED_WEIGHTS
 from fastreload.engine.switch import has_opted_in
 from fastreload.errors import WakeError
@@ -82,6 +83,8 @@ def resume_scheduler(stock: Stock, core: Any) -> None:
         _follow_statuses(model_executor)
         if why:
             raise WakeError(why)
+        if caches.is_salted(core):
+            caches.follow_weights(core)
         if model_executor.is_sleeping and hasattr(core, "ignore_start_dp_wave"):
             raise WakeError("The KV cache is asleep; call wake_up() first.")
         if model_executor.is_sleeping:
@@ -121,6 +124,7 @@ def collective_rpc(stock: Stock, core: Any, method: Any, *args: Any, **kwargs: A
         try:
             return stock(core, method, *args, **kwargs)
         finally:
+            caches.follow_weights(core)
             _follow_weights(core)
             _follow_statuses(core.model_executor)
 

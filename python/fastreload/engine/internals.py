@@ -22,7 +22,7 @@ _LOADER = "vllm.model_executor.model_loader"
 #: The names that are imported from each module.
 IMPORTS = {
     "vllm": "envs plugins",
-    "vllm.config": "get_current_vllm_config_or_none set_current_vllm_config",
+    "vllm.config": "ModelConfig get_current_vllm_config_or_none set_current_vllm_config",
     "vllm.distributed": "parallel_state",
     "vllm.engine.arg_utils": "EngineArgs",
     "vllm.entrypoints.launchers.grpc_server": "serve_grpc",
@@ -40,6 +40,9 @@ IMPORTS = {
     f"{_LOADER}.utils": "get_draft_load_config",
     f"{_LOADER}.weight_utils": "finalize_model_weights",
     "vllm.platforms": "current_platform interface",
+    "vllm.tokenizers": "get_tokenizer",
+    "vllm.config.model": "_get_and_verify_dtype",
+    "vllm.transformers_utils.config": "get_config",
     "vllm.transformers_utils.repo_utils": "file_or_path_exists",
     "vllm.utils.torch_utils": "set_default_torch_dtype set_random_seed",
     "vllm.v1.engine.core": "DPEngineCoreProc EngineCore EngineCoreProc",
@@ -83,6 +86,8 @@ SLOW_IMPORTS = (
 )
 #: vLLM's warning that a level-2 sleep loses the drafter starts so.
 DRAFTER_WARNING = "Level 2 sleep discards draft model weights"
+#: Set on a model while vLLM's direct mode is loading it.
+DIRECT_RELOAD_FLAG = "_direct_reload_begun"
 #: The worker's own methods that read or write the weights, and those that use the KV cache too.
 NEED_WEIGHTS = "compute_weight_checksums reset_weights save_sharded_state save_tensorized_model"
 NEED_ALL_MEMORY = (
@@ -98,9 +103,10 @@ ATTRIBUTES = {
     "DefaultModelLoader": "Source _prepare_weights get_all_weights load_weights",
     "DPLBAsyncMPClient": "call_utility_all_async collective_rpc_async",
     "EngineArgs": "create_engine_config",
-    "EngineCore": "__init__ collective_rpc pause_scheduler resume_scheduler",
+    "EngineCore": "__init__ add_request collective_rpc pause_scheduler resume_scheduler",
     "EngineCoreProc": "pause_scheduler resume_scheduler wake_up",
     "Executor": "sleep wake_up",
+    "ModelConfig": "_apply_dict_overrides",
     "WeightReloadValidator": "validate_weight_reload",
     "Worker": "_init_workspace_and_model_runner _maybe_get_memory_pool_context add_lora discard "
     "execute_model finish_weight_update load_model pin_lora reload_weights sleep "
@@ -130,17 +136,21 @@ ATTRIBUTES = {
     "unquantized_fused_moe_method": "select_unquantized_moe_backend",
     "utils": "check_cpu_sgl_kernel",
     # The configuration.
-    "vllm_config": "cache_config compilation_config device_config load_config model_config "
-    "offload_config parallel_config scheduler_config speculative_config",
+    "vllm_config": "cache_config compilation_config device_config ec_transfer_config "
+    "kv_transfer_config load_config model_config offload_config parallel_config "
+    "scheduler_config speculative_config",
     "cache_config": "gpu_memory_utilization kv_cache_memory_bytes resolved_gpu_memory_utilization",
     "compilation_config": "cudagraph_mode custom_ops mode",
     "device_config": "device",
+    "ec_transfer_config": "ec_connector",
+    "kv_transfer_config": "kv_connector kv_connector_extra_config",
     "load_config": "device download_dir load_format model_loader_extra_config",
     "model_config": "dtype enable_sleep_mode enforce_eager get_head_size get_hidden_size "
     "get_num_kv_heads get_total_num_hidden_layers get_vocab_size hf_text_config is_attention_free "
     "is_hybrid is_moe max_model_len model model_weights quantization revision seed "
     "served_model_name sleep_mode_backend sleep_preserve_parameter_names use_mla "
-    "word_embeddings_untied_by_checkpoint",
+    "word_embeddings_untied_by_checkpoint code_revision config_format generation_config "
+    "hf_config_path hf_overrides skip_tokenizer_init tokenizer tokenizer_mode trust_remote_code",
     "offload_config": "prefetch uva",
     "prefetch": "offload_group_size",
     "uva": "cpu_offload_gb",
@@ -168,10 +178,12 @@ ATTRIBUTES = {
     "layerwise_info": "load_numel loaded_weights restore_metadata",
     "loader": "_prepare_weights load_config local_expert_ids",
     # In an engine's core. Only a data-parallel core of an MoE model is a `core_in_step`.
-    "core": "ignore_start_dp_wave? is_scheduler_paused model_executor scheduler",
+    "core": "ignore_start_dp_wave? is_scheduler_paused model_executor reset_encoder_cache "
+    "reset_prefix_cache scheduler",
     "core_in_step": "ignore_start_dp_wave",
     "model_executor": "collective_rpc driver_worker? is_sleeping sleeping_tags vllm_config",
     "scheduler": "pause_state requests running set_pause_state",
+    "request": "block_hashes cache_salt is_finished num_output_tokens update_block_hashes",
     "pause_state": "PAUSED_ALL UNPAUSED",
     # In a caller, and in an API server.
     "llm": "llm_engine?",

@@ -104,24 +104,24 @@ class Loading:
         self._open: set[Module] = set()
         #: Whatever replaces one of these tensors is copied into it, since CUDA graphs hold it.
         self._pins: list[tuple[Module, str, str, torch.Tensor, torch.Tensor]] = []
+        self._attributes: list[tuple[torch.Tensor, dict[str, Any]]] = []
 
     def open(self, names: Iterable[str] | None) -> None:
         layers = self._layers
         wanted = layers.own if names is None else [at for n in names for at, _ in layers.places[n]]
         new = [layer for layer in dict.fromkeys(wanted) if layer not in self._open]
         self._open.update(new)
-        self._pins += [
-            (layer, table, name, tensor, tensor.data)
-            for layer in new
-            for table in ("_parameters", "_buffers")
-            for name, tensor in getattr(layer, table).items()
-            if tensor is not None
-        ]
+        self._pin(new)
         with layers.context():
             for parameter in (p for layer in new for p in _parameters(layer).values()):
                 if _is_optional(parameter):
                     parameter.fill_(_KV_SCALE_PLACEHOLDER)
             lifecycle.start_reload(_Selection([layer for layer in new if layer in self._staged]))
+
+    def pin(self) -> None:
+        self._pin(self._layers.own)
+        # vLLM's direct mode gives each tensor its checkpoint's shape and loader while it loads.
+        self._attributes = [(tensor, dict(vars(tensor))) for *_, tensor, _ in self._pins]
 
     def feed(self, pairs: Iterable[Pair]) -> None:
         with self._layers.context(), _stand_ins(self._layers.shared):
@@ -155,6 +155,18 @@ class Loading:
                 self._finish_staged(self._layers.all)
         finally:
             self._unpin()
+            vars(self._layers.model).pop(internals.DIRECT_RELOAD_FLAG, None)
+            for tensor, attributes in self._attributes:
+                tensor.__dict__ = attributes
+
+    def _pin(self, layers: list[Module]) -> None:
+        self._pins += [
+            (layer, table, name, tensor, tensor.data)
+            for layer in layers
+            for table in ("_parameters", "_buffers")
+            for name, tensor in getattr(layer, table).items()
+            if tensor is not None
+        ]
 
     def _finish_staged(self, staged: list[Module]) -> None:
         lifecycle.finish_reload(_Selection(staged), self._layers.config, self._layers.device)

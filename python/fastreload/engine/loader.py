@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -94,20 +93,23 @@ def _local_ranks(parallel_config: Any) -> int:
 def origin(model: torch.nn.Module, model_config: Any, load_config: Any, since_ns: int) -> Origin:
     """Call it just after the model has loaded, which it began to do at `since_ns`."""
     catalog, _CATALOGS[model] = _CATALOGS.get(model), None
-    search = partial(_locations, model, model_config, load_config)
-    found = Origin(
-        (model_config.model, model_config.revision), search, load_config.download_dir, catalog
-    )
+    found = Origin((model_config.model, model_config.revision), load_config.download_dir, catalog)
     found.is_certain, found.is_real = bool(catalog), load_config.load_format != "dummy"
     if not catalog:
         # vLLM has loaded the model its own way. A reload reports what is wrong.
         with suppress(CheckpointError):
             if found.is_real or Path(model_config.model).is_dir():
-                found.catalog = Catalog(search())
+                found.catalog = Catalog(_locations(model, model_config, load_config))
             else:
                 # A dummy start is there to avoid a download.
                 found.catalog = Catalog([on_disk(*found.name, found.download_dir)])
             found.is_certain = found.is_real and found.catalog.last_changed_ns() < since_ns
+    configured = Path(getattr(model_config, "_fastreload_place", model_config.model)).resolve()
+    if configured.is_dir() and not (found.place or configured).is_relative_to(configured):
+        raise CheckpointError(
+            f"{model_config.model!r} led to {str(configured)!r} when its configuration was read, "
+            f"and now leads to {str(found.place)!r}; start again."
+        )
     return found
 
 
@@ -177,4 +179,4 @@ def _locate(load_config: Any, source: Any) -> Location:
             ) from error
         folder, index = Path(found[0]), found[3]
     ours = tuple(pattern for pattern in patterns or () if pattern.endswith(".safetensors"))
-    return Location(folder.absolute(), index, ours, source.prefix)
+    return Location(folder.resolve(), index, ours, source.prefix)

@@ -1,13 +1,19 @@
 """The target and the drafter of a vLLM worker, as the `Module` of `worker/engine.py`."""
 
+import re
+from collections import ChainMap
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from fnmatch import fnmatch
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
 
+from fastreload.checkpoint.files import on_disk
 from fastreload.engine import loader as loaders
+from fastreload.engine.fit import Fit
 from fastreload.engine.internals import (
     get_draft_load_config,
     lm_head,
@@ -15,8 +21,13 @@ from fastreload.engine.internals import (
     set_default_torch_dtype,
 )
 from fastreload.engine.layers import Layers, held_tensors
+from fastreload.errors import CheckpointError
 from fastreload.restore.storages import address
 from fastreload.worker.engine import Module, Role
+from fastreload.worker.origin import Origin
+
+#: A kernel's working memory changes with every step, and is told by its name or its size.
+_SCRATCH, _MOST_DERIVED_BYTES = re.compile("workspace|scratch|buffer|cache"), 1 << 20
 
 
 def find_modules(worker: Any, since_ns: int) -> list[Module]:
@@ -43,6 +54,15 @@ class _Module:
             load_config = get_draft_load_config(worker.vllm_config)
             self._has_freed = speculative_config.prefill_context_kv_only
         self.origin = loaders.origin(self._model, self._model_config, load_config, since_ns)
+        model_config = self._model_config
+        # One rank is enough for the tokenizer, which takes a while to load.
+        has_text = role is Role.TARGET and not (worker.rank or model_config.skip_tokenizer_init)
+        self._fit = Fit(
+            model_config,
+            _settings_folder(self.origin),
+            dtype=getattr(worker.model_config, "_fastreload_dtype", "auto"),
+            has_text=has_text and model_config.tokenizer == model_config.model,
+        )
         # What comes later, as the KV cache does, wakes under another tag.
         self._others = [(table, name) for table, name, t in held_tensors(self._model) if t.numel()]
 
@@ -54,12 +74,18 @@ class _Module:
         return [tensor for tensor in found if isinstance(tensor, torch.Tensor)]
 
     def buffers(self) -> dict[str, torch.Tensor]:
-        return {
-            f"{prefix}.{name}".lstrip("."): buffer
-            for prefix, layer in self._model.named_modules()
-            for name, buffer in layer.named_buffers(recurse=False)
-            if name not in layer._non_persistent_buffers_set and not buffer.is_meta
-        }
+        found: dict[str, torch.Tensor] = {}
+        for prefix, layer in self._model.named_modules():
+            own = layer.named_buffers(recurse=False)
+            held = {name: t for name, t in own if name not in layer._non_persistent_buffers_set}
+            held |= _kernels_values("quant_method", getattr(layer, "quant_method", None))
+            found |= {
+                f"{prefix}.{name}".lstrip("."): t for name, t in held.items() if not t.is_meta
+            }
+        return found
+
+    def check_fit(self, place: Path) -> None:
+        self._fit.check(place)
 
     def spared(self) -> set[str]:
         worker, blocks = self._worker, _pooled_blocks(self._worker)
@@ -97,6 +123,25 @@ class _Module:
                 lm_head.share_source_lm_heads(self._model)
                 stack.callback(lm_head.restore_quantized_lm_heads, self._model, refresh=False)
             yield
+
+
+def _settings_folder(origin: Origin) -> Path:
+    with suppress(CheckpointError):
+        return origin.place or on_disk(*origin.name, origin.download_dir).path
+    return Path(origin.name[0])
+
+
+def _kernels_values(name: str, holder: object, depth: int = 4) -> dict[str, torch.Tensor]:
+    """Return the floats that a layer's kernel keeps on objects of its own, such as scales."""
+    if isinstance(holder, torch.Tensor):
+        is_value = holder.is_floating_point() and not isinstance(holder, torch.nn.Parameter)
+        is_scratch = holder.nbytes > _MOST_DERIVED_BYTES or _SCRATCH.search(name)
+        return {name: holder} if is_value and not is_scratch else {}
+    if not depth or isinstance(holder, torch.nn.Module | type | ModuleType):
+        return {}
+    inner = getattr(holder, "__dict__", {}).items()
+    found = (_kernels_values(f"{name}.{key}", value, depth - 1) for key, value in inner)
+    return dict(ChainMap(*found))
 
 
 def _pooled_blocks(worker: Any) -> dict[int, int]:

@@ -12,7 +12,7 @@ from functools import cache, wraps
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from fastreload.engine import adapter, frontend, guard, internals, sharing, startup, switch
+from fastreload.engine import adapter, caches, frontend, guard, internals, sharing, startup, switch
 from fastreload.errors import WakeError
 from fastreload.worker.extension import METHODS, WorkerExtension
 from fastreload.worker.ranks import Agreed
@@ -88,6 +88,8 @@ PATCHES = [
     Patch("Executor", "wake_up", guard.executor_wake_up, _FOLLOW),
     Patch("EngineCore", "__init__", startup.create_core,
           "Checks the core, and ends one that takes turns when its server is killed."),
+    Patch("EngineCore", "add_request", caches.add_request,
+          "Salts a request's blocks with the digest of the weights."),
     Patch("EngineCore", "pause_scheduler", guard.pause_scheduler, _PAUSE),
     Patch("EngineCore", "resume_scheduler", guard.resume_scheduler, "Needs valid weights."),
     Patch("EngineCore", "collective_rpc", guard.collective_rpc,

@@ -11,7 +11,7 @@ from contextlib import suppress
 from importlib.metadata import version
 from typing import Any
 
-from fastreload.engine import frontend, internals, sharing, switch
+from fastreload.engine import caches, frontend, internals, sharing, switch
 from fastreload.errors import Error, WakeError
 from fastreload.options import Options
 from fastreload.restore.cache import default_folder
@@ -24,6 +24,10 @@ def create_engine_config(stock: Callable[..., Any], *args: Any, **kwargs: Any) -
     given = inspect.signature(stock).bind(*args, **kwargs).arguments
     is_server = getattr(given.get("usage_context"), "name", None) == "OPENAI_API_SERVER"
     switch.choose_options(vllm_config, os.environ, is_server=is_server)
+    # The workers check that a link still leads where the configuration was read.
+    vllm_config.model_config._fastreload_place = os.path.realpath(vllm_config.model_config.model)
+    # vLLM keeps only the type that this resolves to for the first checkpoint.
+    vllm_config.model_config._fastreload_dtype = given["self"].dtype
     frontend.remember(vllm_config)
     if (options := switch.options_of(vllm_config)).is_automatic:
         internals.check(vllm_config=vllm_config)
@@ -43,6 +47,7 @@ def create_core(
         internals.check(core=core)
         if isinstance(core, internals.DPEngineCoreProc):
             internals.check(core_in_step=core)
+        caches.begin(core)
 
 
 def check_config(vllm_config: Any) -> None:

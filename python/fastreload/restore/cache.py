@@ -8,19 +8,25 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import BinaryIO
 
 from fastreload import _core
 from fastreload.errors import CheckpointError, Error
 from fastreload.restore.manifest import Labels
 
-IMAGE, PARTIAL, LABELS = ".safetensors", ".partial", ".labels"
+IMAGE, PARTIAL, LABELS, RECORD = ".safetensors", ".partial", ".labels", ".record"
 
 #: Nothing else in the folder is ours to list or remove.
-_OURS = re.compile(r"((?:cache|updates)-[0-9a-f]{32})(\.safetensors|-\w+\.partial|-\w+\.labels)")
+_OURS = re.compile(
+    r"(cache|updates)-[0-9a-f]{32}(\.safetensors|-\w+\.partial|-\w+\.labels)"
+    r"|run-[0-9a-f]+-\d+-\d+\.record"
+)
 
 
 @dataclass
 class Listed:
+    """An image in the folder, or a file that is being written there."""
+
     path: Path
     nbytes: int
     written_ns: int
@@ -41,6 +47,7 @@ class Listed:
 class Save:
     """The images with updates that one sleep left, as far as they are in this folder."""
 
+    #: The run's name, or else its id.
     run: str
     sequence: int
     members: tuple[str, ...]
@@ -58,8 +65,33 @@ class Hold:
 
     def __init__(self, path: Path) -> None:
         file = path.open("rb")
-        weakref.finalize(self, file.close)
+        self.release = weakref.finalize(self, _unlock, file)
         fcntl.flock(file, fcntl.LOCK_SH)
+        self.stat = os.fstat(file.fileno())
+        _HOLDS.add(self)
+
+
+_HOLDS: weakref.WeakSet[Hold] = weakref.WeakSet()
+
+
+def _unlock(file: BinaryIO) -> None:
+    # Closing alone would leave it locked while a child that was just forked has it open.
+    with file:
+        fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def _let_go_in_child() -> None:
+    """A fork, such as a data loader's worker, would keep images locked and their space taken."""
+    if not _HOLDS:
+        return
+    with Path(os.devnull).open("rb") as nothing:
+        for link in Path("/proc/self/fd").iterdir():
+            with suppress(OSError):
+                if _OURS.match(link.readlink().name):
+                    os.dup2(nothing.fileno(), int(link.name), inheritable=False)
+
+
+os.register_at_fork(after_in_child=_let_go_in_child)
 
 
 def default_folder() -> Path:
@@ -76,7 +108,7 @@ def listing(folder: Path) -> list[Listed]:
     """Raises `Error` if the folder exists and cannot be read."""
     images = []
     try:
-        for path in _ours(folder, IMAGE, PARTIAL):
+        for path in ours(folder, IMAGE, PARTIAL):
             # An engine may remove its own at any moment.
             with suppress(FileNotFoundError):
                 images.append(describe(path))
@@ -94,8 +126,12 @@ def saves(images: Iterable[Listed]) -> list[Save]:
     for image in images:
         for labels in image.labels if image.holds_updates else ():
             if labels.place in labels.members:
-                save = Save(labels.run, labels.sequence, tuple(labels.members), {}, labels.saved_ns)
-                found.setdefault((save.run, save.sequence), save).images[labels.place] = image.path
+                save = Save(
+                    labels.run_key, labels.sequence, tuple(labels.members), {}, labels.saved_ns
+                )
+                found.setdefault((labels.run, save.sequence), save).images[labels.place] = (
+                    image.path
+                )
     return sorted(found.values(), key=lambda save: (save.saved_ns, save.sequence))
 
 
@@ -113,7 +149,7 @@ def remove_if_unused(path: Path) -> bool:
 
 def remove_abandoned(folder: Path) -> None:
     """Remove what a killed process was writing, and the labels of images that are gone."""
-    for path in _ours(folder, PARTIAL, LABELS):
+    for path in ours(folder, PARTIAL, LABELS):
         with suppress(OSError):
             if path.suffix == LABELS:
                 if not os.path.lexists(path.with_name(path.name.rpartition("-")[0] + IMAGE)):
@@ -123,7 +159,7 @@ def remove_abandoned(folder: Path) -> None:
                 remove_if_unused(path)
 
 
-def _ours(folder: Path, *suffixes: str) -> list[Path]:
+def ours(folder: Path, *suffixes: str) -> list[Path]:
     try:
         return sorted(
             p for p in folder.iterdir() if p.suffix in suffixes and _OURS.fullmatch(p.name)
@@ -133,14 +169,13 @@ def _ours(folder: Path, *suffixes: str) -> list[Path]:
 
 
 def _labels_beside(image: Path) -> list[Path]:
-    return [p for p in _ours(image.parent, LABELS) if p.name.startswith(f"{image.stem}-")]
+    return [p for p in ours(image.parent, LABELS) if p.name.startswith(f"{image.stem}-")]
 
 
 def describe(path: Path) -> Listed:
     image = Listed(path, path.stat().st_size, path.stat().st_mtime_ns)
     try:
-        with _if_unused(path) as unused:
-            image.in_use = not unused
+        image.in_use = is_in_use(path)
     except FileNotFoundError:
         raise
     except OSError as error:
@@ -158,6 +193,19 @@ def describe(path: Path) -> Listed:
         # Its engine may have removed it meanwhile.
         image.damaged = reading if reading.exists() else None
     return image
+
+
+def is_in_use(path: Path) -> bool:
+    with _if_unused(path) as unused:
+        return not unused
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager

@@ -40,8 +40,13 @@ class Labels:
     base: str = ""
     #: The target's `name` and `base` at that time, and the name that it had at `start`-up.
     target: Mapping[str, str] = field(default_factory=dict)
-    #: The fingerprint of each buffer that differed from the checkpoint's. No image holds those.
+    #: The fingerprint of each buffer, and of what kernels derive. No image holds those.
     buffers: Mapping[str, int] = field(default_factory=dict)
+    #: The option `run_name`, and the `run` of the first engine in a line of restarts.
+    run_name: str = ""
+    lineage: str = ""
+    #: For each role on this rank, a hash of the weights that its checkpoint gave, without padding.
+    bases: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         # So that labels are equal to themselves once they have been through a file.
@@ -51,6 +56,14 @@ class Labels:
     @property
     def place(self) -> str:
         return f"{self.engine}/{self.rank}/{self.role}"
+
+    @property
+    def run_key(self) -> str:
+        """What all of a run's saves have in common, through its restarts."""
+        return self.run_name or self.lineage or self.run
+
+    def is_of_run(self, name: str) -> bool:
+        return self.updates and name == self.run_key
 
     def encode(self) -> str:
         return json.dumps({k: v for k, v in asdict(self).items() if v or k in _REQUIRED})

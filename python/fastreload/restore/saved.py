@@ -16,11 +16,13 @@ from fastreload.device.memory import Lazy, covered, words
 from fastreload.errors import CheckpointError, some
 from fastreload.restore import image
 from fastreload.restore.image import Run
+from fastreload.restore.snapshot import Snapshot
 from fastreload.restore.storages import Storages
 
 #: Version 1's digest steps its keys by this number, here as a signed one.
 _STEP_1 = 0x9E37_79B9_7F4A_7C15 - (1 << 64)
 _LOW_HALF = 0xFFFF_FFFF
+_CURE = "name another"
 
 
 class Saved:
@@ -51,29 +53,19 @@ class Saved:
         if not stored.manifest:
             self._check_version_1()
 
-    def expected(self, loaded: torch.Tensor, device: Device) -> torch.Tensor:
-        """Return the digests that a replay must leave, given those that the storages have now."""
-        chunks = covered(self.plan)
-        if not self._stored.manifest:
-            return torch.where(chunks, words(self.plan.digests(device.limits.threads)), loaded)
-        digests = torch.tensor(self._stored.manifest.digests, dtype=torch.int64, device="cpu")
+    def snapshot(self, loaded: torch.Tensor, device: Device) -> Snapshot:
+        """Plan the replay of the image over storages that now have the digests `loaded`."""
+        chunks, manifest = covered(self.plan), self._stored.manifest
+        if manifest:
+            digests = torch.tensor(manifest.digests, dtype=torch.int64, device="cpu")
+        else:
+            digests = torch.where(chunks, words(self.plan.digests(device.limits.threads)), loaded)
         if other := self._storages.holding(~chunks & (digests != loaded)):
             raise CheckpointError(
                 f"{str(self.path)!r} was saved on top of a checkpoint with other values in "
                 f"{some(self._storages.names_in(other))}; start from that checkpoint."
             )
-        return digests
-
-    def check(self, wrong: torch.Tensor) -> None:
-        """Raise if a replay has left any chunk `wrong`."""
-        if names := self._storages.names_in(self._storages.holding(wrong)):
-            raise self._damaged(f" for {some(names)}")
-
-    def _damaged(self, what: str) -> CheckpointError:
-        return CheckpointError(
-            f"{str(self.path)!r} no longer holds the bytes that were saved{what}; put the file "
-            "back, or name another."
-        )
+        return Snapshot(self._storages, digests, self.plan, None, None, chunks, cure=_CURE)
 
     def _misfit(self, name: str) -> CheckpointError:
         return CheckpointError(
@@ -100,7 +92,10 @@ class Saved:
         in_file_order = sorted(self._runs, key=lambda place: self._stored.runs[place].offset)
         runs = {f"{name}@{start}": self._runs[name, start] for name, start in in_file_order}
         if hashlib.sha256(json.dumps(["1", runs, digests]).encode()).hexdigest()[:32] != key[0]:
-            raise self._damaged(", or is of another model")
+            raise CheckpointError(
+                f"{str(self.path)!r} no longer holds the bytes that were saved, or is of another "
+                f"model; put the file back, or {_CURE}."
+            )
 
 
 def _digest_1(chunk: torch.Tensor) -> int:

@@ -9,6 +9,7 @@ import secrets
 import weakref
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -28,9 +29,9 @@ def process() -> str:
     return f"{os.getpid()}-{_RUN}"
 
 
-def key(names: list[str]) -> str:
-    """A short hash, by which processes compare long lists."""
-    return hashlib.sha256(json.dumps(names).encode()).hexdigest()[:32]
+def key(values: list[Any]) -> str:
+    """A short hash of JSON values, by which processes compare long lists."""
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:32]
 
 
 class Shared:

@@ -11,14 +11,12 @@ import torch
 from fastreload import _core
 from fastreload.device import Device
 from fastreload.device.memory import covered
-from fastreload.errors import sentence, some
+from fastreload.errors import RELOAD, sentence, some
 from fastreload.restore.image import Contents, Labels
-from fastreload.restore.stop import Stopped, poll_of
+from fastreload.restore.stop import poll_of
 from fastreload.restore.storages import Storages
 from fastreload.restore.store import Image, Store
 from fastreload.restore.verbatim import Verbatim
-
-__all__ = ["Restored", "Snapshot", "Stopped", "Verbatim", "estimate", "replay", "restore", "take"]
 
 logger = logging.getLogger("vllm.fastreload")
 
@@ -36,6 +34,8 @@ class Snapshot:
     wanted: torch.Tensor
     #: The storages that it cannot give whole.
     lacking: frozenset[int] = frozenset()
+    #: What else a user can do about a file that has changed, than to put it back.
+    cure: str = f"take what it holds now with {RELOAD}"
 
     def without(self, storages: Collection[int]) -> "Snapshot":
         return self.without_chunks(self.storages.chunks_of(storages)) if storages else self
@@ -68,7 +68,7 @@ class Snapshot:
         where = repr(path) if path else str(self.verbatim and self.verbatim.catalog)
         return (
             f"{where} no longer holds the bytes that {some(names)} had before the sleep; "
-            "put the file back, or load a checkpoint with reload_weights."
+            f"put the file back, or {self.cure}."
         )
 
 
@@ -86,6 +86,17 @@ def estimate(
     """Return the bytes that an image will at least have. This reads no file."""
     rest = ~storages.chunks_of(skipped)
     return storages.nbytes_of(rest & ~covered(verbatim.plan) if verbatim else rest)
+
+
+def expect(storages: Storages, digests: torch.Tensor, verbatim: Verbatim) -> Snapshot:
+    """Plan each storage that the checkpoint seems to hold whole. This reads no file.
+
+    Only the replay shows whether the files give these digests.
+    """
+    plan = verbatim.plan
+    lacking = frozenset(storages.holding(~covered(plan)))
+    wanted = ~storages.chunks_of(lacking)
+    return Snapshot(storages, digests, plan.only(wanted.tolist()), verbatim, None, wanted, lacking)
 
 
 def take(
@@ -152,7 +163,7 @@ def restore(snapshots: Sequence[Snapshot], device: Device) -> Restored:
     except Exception as error:
         problems, bytes_read, cold = [sentence(error)] * len(snapshots), 0, []
     for number, snapshot in enumerate(snapshots):
-        if not problems[number]:
+        if not (problems[number] and (snapshot.verbatim or snapshot.image)):
             continue
         logger.warning("fastreload tries a replay once more. %s", problems[number])
         try:

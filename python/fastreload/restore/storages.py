@@ -53,6 +53,10 @@ class Storages:
     def is_same(self, other: "Storages") -> bool:
         return list(self.numbers) == list(other.numbers) and self.sizes == other.sizes
 
+    def fit(self, digests: torch.Tensor) -> bool:
+        """Whether there is one digest for each chunk."""
+        return len(digests) == self.first_chunks[-1]
+
     def holding(self, chunks: torch.Tensor) -> list[int]:
         """The storages with a chunk that is true in `chunks`."""
         return [int(number) for number in self._owners[chunks].unique()]

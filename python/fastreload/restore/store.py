@@ -4,7 +4,6 @@ import fcntl
 import os
 import shutil
 import tempfile
-import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -32,16 +31,16 @@ class Image:
         self._beside: Path | None = None
         #: Whether the file gave the contents when it was last read through.
         self.was_sound = False
-        with ExitStack() as stack:
-            lock = stack.enter_context(path.open("rb"))
-            fcntl.flock(lock, fcntl.LOCK_SH)
-            self.catalog, locked = Catalog([Location(path)]), os.fstat(lock.fileno())
+        self._hold = cache.Hold(path)
+        with ExitStack() as on_failure:
+            on_failure.callback(self._hold.release)
+            self.catalog, locked = Catalog([Location(path)]), self._hold.stat
             if locked.st_uid != os.geteuid():
                 raise PermissionError(0, f"{path.name} belongs to another user")
             if self.catalog.files[0][1][:2] != (locked.st_dev, locked.st_ino):
                 raise CheckpointError(f"{str(path)!r} was replaced meanwhile; sleep again.")
             self.plan = contents.plan(self.catalog)
-            self._unlock = weakref.finalize(self, stack.pop_all().close)
+            on_failure.pop_all()
 
     def is_sound(self, poll: Poll = never) -> bool:
         """Whether the open file holds the contents, wherever it is now. This reads it through."""
@@ -79,7 +78,7 @@ class Image:
         if self._beside:
             with suppress(OSError):
                 self._beside.unlink()
-        self._unlock()
+        self._hold.release()
 
     def retire(self) -> None:
         """Delete a superseded image, unless another engine or a later save is using it."""
@@ -130,7 +129,7 @@ class Store:
                 on_failure.callback(image.release)
                 if labels.updates:
                     image.put_labels_on_disk()
-                    _sync_folder(folder)
+                    cache.sync_folder(folder)
                 on_failure.pop_all()
                 return image
         except (OSError, CheckpointError) as error:
@@ -213,11 +212,3 @@ def _link(partial: Path, path: Path) -> bool:
     except OSError:
         return False
     return True
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

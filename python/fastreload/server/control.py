@@ -168,11 +168,11 @@ class Control:
             await self._next_change()
         was = self.view
         stays = was.state if self.is_held and not self.failure else State.SERVING
+        # What is refused here costs no turn and no request.
+        place = await self.engines.check_reload()
         try:
             if was.is_asleep:
-                async with self._on_device(Cause.RELOAD):
-                    await self.engines.wake_weights()
-            await self.engines.check_reload()
+                await self.take_turn()
             await self._drain(Cause.RELOAD)
             if was.state is State.SERVING and self.view.state is State.PAUSED and not self._aborts:
                 was, stays = self.view, State.PAUSED  # An operator has paused it meanwhile.
@@ -180,7 +180,7 @@ class Control:
             self.enter(State.PAUSED, Cause.RELOAD)
             if (await self.engines.look()).has_half_answers:
                 raise WakeError(_HALF_ANSWERED)
-            report = await self.engines.reload()
+            report = await self.engines.reload(place)
         except WakeError as error:
             await self._after_failed_reload(was, error)
             raise

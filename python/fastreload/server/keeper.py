@@ -16,7 +16,6 @@ from fastreload.reports import Report, ServerReport
 from fastreload.server.control import Cause, Control
 from fastreload.server.view import State
 from fastreload.server.visits import Leave, Reason
-from fastreload.worker.state import UNMAPPED
 
 logger = logging.getLogger("vllm.fastreload")
 
@@ -136,15 +135,11 @@ class Keeper:
 
     async def _reload(self, mode: str) -> Report:
         # A checkpoint that will be refused must not abort requests on behalf of an earlier call.
-        if mode == "abort" and self._control.view.state is State.SERVING:
-            try:
-                await self._control.engines.check_reload()
-            except WakeError as error:
-                # It has just fallen asleep, so there is nothing to abort.
-                if UNMAPPED not in str(error):
-                    raise
+        if mode == "abort" and self._control.state is State.DRAINING:
+            await self._control.engines.check_reload()
         async with self._control.changing(mode):
-            return await self._control.reload()
+            report = await self._control.reload()
+        return report | Report(server=self._report()["server"])
 
     async def _status(self, *, asks_workers: bool) -> Report:
         control = self._control
@@ -294,6 +289,7 @@ class Keeper:
         control, lobby, place = self._control, self._lobby, self._place
         server = ServerReport(
             model_name=self._model_name,
+            live=control.view.live(self._model_name),
             cause=control.logged[1].value,
             failure=control.failure or control.view.failure,
             waiting=lobby.waiting,

@@ -101,7 +101,11 @@ class Metrics(Collector):
             "fastreload_wait_seconds", "Time that requests waited to be let in.", labels=[_MODEL]
         )
         waits.add_metric(model, list(server["waits"].items()), server["wait_seconds"])
-        yield from (states, waits)
+        live = GaugeMetricFamily(
+            "fastreload_live_model", "1 for the weights that it has.", labels=[_MODEL, "name"]
+        )
+        live.add_metric([*model, server["live"]["name"]], 1)
+        yield from (states, waits, live)
         gauge, total = GaugeMetricFamily, CounterMetricFamily
         for family, name, text, value in (
             (gauge, "waiting_requests", "Requests that wait to be let in.", server["waiting"]),

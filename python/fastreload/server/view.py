@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from enum import Enum
 
-from fastreload.reports import Report, Sighting
+from fastreload.reports import Live, Report, Sighting
+from fastreload.restore.shared import key
 from fastreload.worker.engine import TAGS
 from fastreload.worker.state import BUSY
 
@@ -25,6 +26,12 @@ class View:
     @property
     def ranks(self) -> list[Report]:
         return [rank for engine in self.engines for rank in engine["ranks"]]
+
+    def live(self, name: str) -> Live:
+        """Describe the weights that the engines have, or will wake with."""
+        digests = [model["digest"] for rank in self.ranks for model in rank["models"].values()]
+        path = self.ranks[0]["models"]["target"]["checkpoint"]
+        return Live(name=name, path=path, digest=key(digests)[:12])
 
     @property
     def state(self) -> State:

@@ -7,18 +7,18 @@ from dataclasses import replace
 from functools import partial
 
 from fastreload.device import Device
-from fastreload.errors import WakeError, sentence
+from fastreload.errors import RELOAD, WakeError, sentence
 from fastreload.options import Options, Restore
 from fastreload.reports import Report
-from fastreload.restore import snapshot as snapshots
-from fastreload.worker import load
+from fastreload.worker import load, version
 from fastreload.worker.dummies import Dummies
 from fastreload.worker.engine import KV_CACHE, TAGS, WEIGHTS, Engine, Role
 from fastreload.worker.model import Model
 from fastreload.worker.ranks import Agreed, Ranks
-from fastreload.worker.recorder import Outcome, Recorder, Route
+from fastreload.worker.recorder import Outcome, Recorder
 from fastreload.worker.saves import Saves
 from fastreload.worker.state import Discarded, Incomplete, State, Valid
+from fastreload.worker.version import Version
 from fastreload.worker.write import Write
 
 
@@ -37,9 +37,26 @@ class Controller:
         #: The roles that some rank has, and those that vLLM's own `wake_up` brings back.
         self.roles = self.ranks.union(model.role for model in self.models)
         self.restored = self.saves.roles
-        self.dummies = Dummies(
-            engine, self.state, [m for m in self.models if m.role in self.restored]
-        )
+        self.dummies = Dummies(engine, self.state, self.models)
+        self._first_digests: list[str] = []
+
+    def finish_starting(self) -> None:
+        """Call it once the models hold the weights that they begin to serve with."""
+        self._first_digests = [model.digest for model in self.models]
+        self.saves.prepare()
+
+    def model_in(self, role: Role) -> Model | None:
+        """Return this rank's model of that role. In a pipeline, only the last has a drafter."""
+        return next((model for model in self.models if model.role is role), None)
+
+    def check_new_weights(self) -> None:
+        """Raise if some cache would go on serving what the present weights have computed."""
+        if connector := self.engine.unsalted:
+            raise WakeError(
+                f"{connector} is not known to tell one set of weights from another, so it could "
+                "serve the old ones' blocks; restart the engine with the new weights and an empty "
+                "store, or use OffloadingConnector or SimpleCPUOffloadConnector."
+            )
 
     def begin(self, *call: object) -> None:
         """Start any call but a query. An update whose caller has gone is ended first."""
@@ -91,6 +108,8 @@ class Controller:
         def check() -> None:
             self.begin("resume")
             self._get_ready()
+            if self.engine.has_connector:
+                self.ranks.together(self._notice_writes)
 
         self.ranks.together(check, across_engines=True)
 
@@ -133,22 +152,27 @@ class Controller:
     def _restore(self, roles: set[Role]) -> Report | None:
         """Bring back what the sleep discarded, except what someone has written since."""
         state = self.state
-        wanted = [m for m in self.models if m.role in roles and isinstance(state[m], Discarded)]
+        wanted = {
+            m: w for m in self.models if m.role in roles and isinstance(w := state[m], Discarded)
+        }
         if not (state.is_mapped and self.ranks.union(model.role for model in wanted)):
             return None
         with self.recorder.recording("wake") as outcome:
-            self.ranks.together(lambda: self._replay(wanted, outcome))
-            self._stream_back(wanted, outcome)
-            # The rest wait for a trainer, which is no failure of the wake.
-            whole = [model for model in wanted if not isinstance(state[model], Incomplete)]
-            self.ranks.together(lambda: state.check_valid(whole))
+            versions = self.ranks.together(lambda: [version.of_sleep(*w) for w in wanted.items()])
+            replayed = load.make_live(versions, Write(self.engine, state))
+            if replayed.verified:
+                outcome.add(replayed)
+            else:
+                outcome.add(self._load_again(list(wanted)))
+                outcome.bytes_read += replayed.bytes_read
+                # The rest wait for a trainer, which is no failure of the wake.
+                whole = [model for model in wanted if not isinstance(state[model], Incomplete)]
+                self.ranks.together(lambda: state.check_valid(whole))
         return self.recorder.last
 
     def _begin_sleep(self, level: int) -> None:
         self.begin("sleep", level)
         self.ranks.together(self.state.check_idle)
-        if level == 2 and self.state.is_mapped:
-            self.dummies.fill()
 
     def _advise(self) -> None:
         if self.state.memory.level == 2:
@@ -185,58 +209,42 @@ class Controller:
         self.try_to_restore(self.restored)
         self.ranks.together(self.state.check_valid)
 
-    def _replay(self, wanted: list[Model], outcome: Outcome) -> None:
-        state, chosen = self.state, {}
-        for model in wanted:
-            weights = state[model]
-            if isinstance(weights, Discarded) and weights.snapshot:
-                unwritten, _ = weights.marks.check() if weights.marks else ((), ())
-                # A storage that is half written can be neither kept nor put back.
-                if weights.written.isdisjoint(unwritten):
-                    chosen[model] = weights, weights.snapshot.without(weights.written)
-                    state.become(model, replace(weights, marks=None))
-        if not chosen:
-            return
-        done = snapshots.restore([snapshot for _, snapshot in chosen.values()], self.device)
-        outcome.add(Outcome(Route.REPLAY, True, done.bytes_read, [*done.cold]))
-        for (model, (weights, _)), problem in zip(chosen.items(), done.problems, strict=True):
-            if problem:
-                state.become(model, replace(weights, marks=None, error=problem))
-            elif changes := weights.changes:
-                changes = changes.outside(weights.written)
-                state.become(model, Incomplete(changes, model.mark_changes(changes)))
-                state.settle(model)
-            else:
-                state.become(model, Valid())
+    def _notice_writes(self) -> None:
+        """A connector's blocks outlive a sleep, in which a trainer may have written the weights."""
+        for model in self.models:
+            model.record()
+        if [model.digest for model in self.models] != self._first_digests:
+            self.check_new_weights()
 
-    def _stream_back(self, wanted: list[Model], outcome: Outcome) -> None:
+    def _load_again(self, wanted: list[Model]) -> Outcome:
         """Load what no replay brought back from the checkpoint, unless that undoes an update.
 
-        Some loaders run collectives, so a model is streamed on all ranks or on none.
+        Some loaders run collectives, so a model is loaded on all ranks or on none.
         """
         state, ranks = self.state, self.ranks
-        if not any(ranks.gather(any(isinstance(state[m], Discarded) for m in wanted))):
-            return
         roles = ranks.union(ranks.together(lambda: [m.role for m in wanted if self._lacks(m)]))
         chosen = [model for model in self.models if model.role in roles]
         roles -= ranks.union(ranks.together(lambda: [m.role for m in chosen if self._differs(m)]))
         if not roles:
-            return
+            return Outcome()
         chosen = [model for model in chosen if model.role in roles]
-        jobs = ranks.together(lambda: [self._job(model) for model in chosen])
-        for model in chosen:
-            if isinstance(state[model], Valid):
-                # So that a failed load leaves this rank free to try again.
-                state.become(model, Discarded(None))
-        outcome.add(load.run(jobs, Write(self.engine, state), may_replay=True))
+        write = Write(self.engine, state)
+        return load.check_and_make_live(lambda: list(map(self._as_loaded, chosen)), write)
 
-    def _job(self, model: Model) -> load.Job:
+    def _as_loaded(self, model: Model) -> Version:
+        """Return the version of the last load. The model's state keeps the cause of a failure."""
+        weights = self.state[model]
         try:
-            return load.Job(model, model.origin.as_loaded(), model.origin.is_real)
+            catalog, is_real = model.origin.as_loaded(), model.origin.is_real
+            found = version.of_checkpoint(model, catalog, weights, must_match=is_real)
         except Exception as error:
-            if isinstance(weights := self.state[model], Discarded):
+            if isinstance(weights, Discarded):
                 self.state.become(model, replace(weights, error=sentence(error)))
             raise
+        if isinstance(weights, Valid):
+            # So that a failed load leaves this rank free to try again.
+            self.state.become(model, Discarded(None))
+        return found
 
     def _lacks(self, model: Model) -> bool:
         """Whether the checkpoint could give what the model's snapshot has not."""
@@ -260,5 +268,5 @@ class Controller:
         for model in filter(self.state.is_lost, self.models):
             raise WakeError(
                 f"The sleep discarded an update to the {model.role}, which a wake would undo; "
-                "write it again, or call fastreload_reload to go back to the checkpoint."
+                f"write it again, or go back to the checkpoint with {RELOAD}."
             )

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
 from enum import Enum
+from pathlib import Path
 from typing import Protocol, TypeVar
 
 import torch
@@ -29,6 +30,9 @@ class Loading(Protocol):
 
     def open(self, names: Iterable[str] | None) -> None:
         """Make the layers that hold these parameters, or else all layers, ready for tensors."""
+
+    def pin(self) -> None:
+        """Note every tensor's place and shape, so that `abandon` undoes a load of vLLM's own."""
 
     def feed(self, pairs: Iterable[Pair]) -> None: ...
     def finish(self) -> None: ...
@@ -63,7 +67,10 @@ class Module(Protocol):
         """Return its buffers and attributes, which a load may write and no sleep loses."""
 
     def buffers(self) -> dict[str, torch.Tensor]:
-        """Return those of them that belong in a checkpoint."""
+        """Return those that belong in a checkpoint, and those that kernels derive from weights."""
+
+    def check_fit(self, place: Path) -> None:
+        """Raise unless the settings of the checkpoint there are those that the model runs with."""
 
     def spared(self) -> set[str]:
         """Name the parameters that a level-2 sleep does not discard."""
@@ -85,6 +92,9 @@ class Engine(Protocol):
     is_mtp: bool
     #: The embedding's shape in a checkpoint, if the head is tied to it.
     tied_shape: tuple[int, ...] | None
+    #: Whether a connector keeps computed values, and one that would serve them for any weights.
+    has_connector: bool
+    unsalted: str | None
 
     def gather(self, value: T, across_engines: bool) -> list[T]:
         """Return every rank's value, in the same order on all."""

@@ -28,7 +28,7 @@ class WorkerExtension:
         """Load the checkpoint into the live weights of `models`: all, target or draft.
 
         `path` and `draft_path` switch to other checkpoints of the same shape, and an MTP
-        drafter follows `path`. `route="stream"` reads even if nothing has changed.
+        drafter follows `path`. `route="stream"` runs the model's loading code on every tensor.
         """
         with suppress(Agreed):  # The last report has it.
             reload.reload(self._fastreload, models, path, draft_path, route)
@@ -54,15 +54,17 @@ class WorkerExtension:
 
     def _fastreload_check_roll_out(self) -> Report:
         try:
-            reload.check_reload_weights(self._fastreload)
+            place = reload.check_roll_out(self._fastreload)
         except Agreed as error:
             self._fastreload.recorder.count_failure("reload", str(error))
             return self._fastreload.recorder.failure(str(error))
-        return self._fastreload.recorder.report()
+        return self._fastreload.recorder.report(None, Report(place=str(place)))
 
-    def _fastreload_roll_out(self) -> Report:
-        with suppress(Agreed):  # The last report has it.
-            reload.reload_weights(self._fastreload, None)
+    def _fastreload_roll_out(self, place: str) -> Report:
+        try:
+            reload.roll_out(self._fastreload, place)
+        except Agreed as error:
+            return self._fastreload.recorder.failure(str(error))
         return Report(**self._fastreload.recorder.last or {})
 
     def _fastreload_update(self, step: str, caller: list[str], **arguments: Any) -> Report:
@@ -80,6 +82,9 @@ class WorkerExtension:
         """Say why the scheduler must not go on."""
         controller = self._fastreload
         return next(filter(None, controller.ranks.gather(controller.state.refusal())), None)
+
+    def _fastreload_digest(self) -> list[tuple[str, int]]:
+        return [(model.digest, model.generation) for model in self._fastreload.models]
 
     def _fastreload_asleep(self) -> list[str]:
         return sorted(self._fastreload.state.memory.tags)

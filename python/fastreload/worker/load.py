@@ -1,198 +1,222 @@
-"""Loads whole checkpoints, by a replay or through the models' own code, and checks the result."""
+"""The one driver that makes a version of the weights live.
 
-from collections.abc import Collection
-from dataclasses import dataclass
+A wake, `start_from`, a dummy start, every reload and an update by path all end here. It replays
+what it can, streams the rest, checks the digests, and derives again what kernels compute.
+"""
+
+from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 import torch
 
-from fastreload.checkpoint.catalog import Catalog
 from fastreload.device import Use
-from fastreload.errors import CheckpointError, WakeError, some
+from fastreload.errors import RELOAD, CheckpointError, WakeError, some
 from fastreload.restore import snapshot as snapshots
-from fastreload.restore.snapshot import Snapshot
 from fastreload.restore.stream import Feed, stream
+from fastreload.worker.engine import Role
 from fastreload.worker.model import Model
+from fastreload.worker.ranks import Agreed
 from fastreload.worker.recorder import Outcome, Route
-from fastreload.worker.state import Discarded, Valid, Weights
+from fastreload.worker.version import Kind, Version
 from fastreload.worker.write import Write
 
 Digests = dict[Model, torch.Tensor]
 
 
-@dataclass
-class Job:
-    """Making one raises if the checkpoint does not fit, before anything is written."""
+class _Vote(NamedTuple):
+    """What one rank's replay has left to do for one model."""
 
-    model: Model
-    catalog: Catalog
-    #: Whether the load must give back the bytes that the last one gave.
-    must_match: bool
-
-    def __post_init__(self) -> None:
-        self.trace = self.model.validator.check(self.catalog)
-        self.reads = self.trace.reads if self.trace else range(len(self.catalog.entries))
-        self.has_same_files = self.catalog.is_same(self.model.origin.catalog)
+    role: Role
+    kind: Kind
+    #: Why the replay did not give the version, and whether a checkpoint still may.
+    problem: str | None
+    can_stream: bool
+    lacking: frozenset[str]
+    is_derived: bool
 
 
-@dataclass
-class Selection:
-    """Some layers of a model by their parameters, and the numbers of the tensors that fill them."""
+class _Selection(NamedTuple):
+    """The layers of a model that are streamed, by their parameters. `None` stands for all."""
 
-    job: Job
-    names: set[str] | None
-    reads: Collection[int]
+    version: Version
+    names: set[str] | None = None
+
+    @property
+    def reads(self) -> Collection[int]:
+        """The numbers of the checkpoint's tensors that fill them."""
+        catalog, trace = self.version.catalog, self.version.trace
+        assert catalog
+        if not trace or self.names is None:
+            return trace.reads if trace else range(len(catalog.entries))
+        wanted = trace.computed.union(*(trace.sources.get(name, ()) for name in self.names))
+        return {number for number in trace.reads if catalog.entries[number].name in wanted}
 
 
-def run(jobs: list[Job], write: Write, *, may_replay: bool) -> Outcome:
-    """Call it on every rank, even with no jobs."""
-    outcome, whole = Outcome(), [Selection(job, None, job.reads) for job in jobs]
+def check_and_make_live(choose: Callable[[], list[Version]], write: Write) -> Outcome:
+    """Let every rank choose its versions and find room for them, before any rank writes."""
 
-    def is_suspect(digests: Digests) -> bool:
-        is_wrong = any(job.has_same_files and _wrong(job, digests[job.model]) for job in jobs)
-        return any(write.ranks.gather(is_wrong))
+    def check() -> list[Version]:
+        versions = choose()
+        write.borrow_room(any(version.needs_room for version in versions))
+        return versions
 
     with write.or_abort():
-        digests = _replay(jobs, write, outcome) if may_replay else None
-        outcome.route = Route.REPLAY
-        if digests is None or is_suspect(digests):
-            outcome.route, digests = Route.STREAM, _stream(whole, write, outcome, in_place=True)
-            # The same files gave other bytes, so some layer may not be safe to load in place.
-            if is_suspect(digests):
-                digests = _stream(whole, write, outcome, in_place=False)
-        write.step(lambda: _check(jobs, digests))
+        versions = write.ranks.together(check)
+    return make_live(versions, write)
+
+
+def make_live(versions: list[Version], write: Write) -> Outcome:
+    """Call it on every rank, even with no versions.
+
+    What a sleep discarded comes back model by model: a failure stays in that model's state, and
+    the outcome is then not verified. Any other versions are taken all together, or it raises.
+    """
+    outcome = Outcome(Route.REPLAY)
+    with write.or_abort():
+        ranks = write.vote(lambda: _replay(versions, write, outcome))
+        votes = [vote for rank in ranks for vote in rank]
+        if all(vote.kind is Kind.SLEPT for vote in votes):
+            outcome.verified = all(vote.problem is None for vote in votes)
+            return outcome
+        digests = _complete(versions, votes, write, outcome)
         write.commit()
-    outcome.verified = all(
-        job.must_match and torch.equal(digests[job.model], job.model.loaded_digests) for job in jobs
-    )
-    for job in jobs:
-        job.model.origin.move_to(job.catalog)
-        job.model.record_write(digests[job.model], is_checkpoint=True)
+    outcome.verified = all(_is_expected(version, digests[version.model]) for version in versions)
+    for version in versions:
+        model, before = version.model, version.model.digest
+        if version.kind is Kind.CHECKPOINT and version.catalog:
+            model.origin.move_to(version.catalog)
+        model.record_write(digests[model], is_checkpoint=version.kind is Kind.CHECKPOINT)
+        outcome.changed |= model.digest != before
     return outcome
 
 
-def layers_with(job: Job, names: set[str]) -> Selection:
-    """Select the layers that hold these parameters, and those that must be loaded with any."""
-    return _part(job, names | _computed(job))
-
-
-def stream_layers(part: Selection | None, write: Write) -> Digests:
-    """Call it on every rank, and end the write afterwards."""
-    is_needed = bool(part and part.job.model.processed_anew & (part.names or set()))
-    write.make_room(is_needed, is_cache_empty=True)
-    return _stream([part] if part else [], write, Outcome(), in_place=True)
-
-
-def _replay(jobs: list[Job], write: Write, outcome: Outcome) -> Digests | None:
-    """Replay what the checkpoints hold as it is, and stream the rest, if every rank can."""
-    ranks = write.ranks
-    found = ranks.together(lambda: [_snapshot(job, write.state[job.model]) for job in jobs])
-    if not all(ranks.gather(all(found))):
-        return None
-    saved = {job.model: each for job, each in zip(jobs, found, strict=True) if each}
-    # Some loaders run collectives, so all ranks load the same layers.
-    lacking = ranks.union((j.model.role, n) for j in jobs for n in _lacking(j, saved[j.model]))
-    parts = [_part(job, {n for role, n in lacking if role is job.model.role}) for job in jobs]
-    is_streaming = {role for role, _ in lacking}
-    write.make_room(any(part.job.model.processed_anew & (part.names or set()) for part in parts))
-
-    def replay() -> bool:
-        for model in saved:
+def _replay(versions: list[Version], write: Write, outcome: Outcome) -> list[_Vote]:
+    """Replay all of this rank's snapshots together, which also verifies them."""
+    known = {version.model: version.snapshot for version in versions if version.snapshot}
+    slept = {version.model for version in versions if version.kind is Kind.SLEPT}
+    problems: dict[Model, str | None] = {version.model: "" for version in versions}
+    for model in known:
+        if model in slept:
+            write.state.forget_marks(model)
+        else:
             write.open(model, None)
-        rest = [saved[p.job.model].without(p.job.model.holding(p.names or ())) for p in parts]
-        done = snapshots.restore(rest, jobs[0].model.device)
-        outcome.bytes_read += done.bytes_read
-        outcome.cold += done.cold
-        return not any(done.problems)
-
-    if not all(ranks.gather(write.step(lambda: not jobs or replay()))):
-        return None
-    if is_streaming:
-        streamed = [part for part in parts if part.job.model.role in is_streaming]
-        return _stream(streamed, write, outcome, in_place=True)
-    return {model: each.digests for model, each in saved.items()}
+    if known:
+        done = snapshots.restore(list(known.values()), versions[0].model.device)
+        problems |= zip(known, done.problems, strict=True)
+        outcome.bytes_read, outcome.cold = done.bytes_read, [*done.cold]
+    for model in slept.intersection(known):
+        write.state.note_replay(model, problems[model])
+    return [
+        _Vote(v.model.role, v.kind, problems[v.model], bool(v.catalog), v.lacking, v.is_derived)
+        for v in versions
+    ]
 
 
-def _snapshot(job: Job, weights: Weights) -> Snapshot | None:
-    """A replay runs no loading code, so all that this derives must still be the checkpoint's."""
-    model = job.model
-    if not (job.must_match and job.trace):
-        return None
-    if isinstance(weights, Valid) and not model.layers.hides_weights:
-        model.record()
-    elif not isinstance(weights, Discarded) or weights.written or weights.error:
-        return None
-    return None if model.is_updated else model.from_checkpoint(job.catalog)
+def _complete(
+    versions: list[Version], votes: list[_Vote], write: Write, outcome: Outcome
+) -> Digests:
+    """Stream and derive what the replays have left.
+
+    Some loaders and hooks run collectives, so all ranks load and derive the same layers.
+    """
+    for vote in votes:
+        if vote.problem is not None and not vote.can_stream:
+            raise Agreed(vote.problem)
+    failed = {vote.role for vote in votes if vote.problem is not None}
+    stale = {vote.role for vote in votes if not vote.is_derived} - failed
+    digests = {v.model: v.digests for v in versions if v.digests is not None}
+    selections, streamed = [], dict[Model, set[str]]()
+    for version in versions:
+        model = version.model
+        lacking = frozenset().union(*(vote.lacking for vote in votes if vote.role is model.role))
+        streamed[model] = version.layers_of(lacking)
+        if model.role in failed or lacking:
+            selections.append(
+                _Selection(version, None if model.role in failed else streamed[model])
+            )
+
+    def derive() -> None:
+        for model in (model for model in streamed if model.role in stale):
+            write.derive(model, model.plain_layers() - streamed[model])
+        write.engine.refresh()
+
+    if failed or any(vote.lacking for vote in votes):
+        outcome.route = Route.STREAM if failed else Route.REPLAY
+        digests |= _stream(selections, write, outcome, in_place=True)
+        if any(write.ranks.gather(any(_wrong(v, v.digests, digests[v.model]) for v in versions))):
+            # Either the files have changed, or some layer is not safe to load in place.
+            outcome.route = Route.STREAM
+            again = _stream(list(map(_Selection, versions)), write, outcome, in_place=False)
+            write.ranks.each(lambda v: _check(v, digests[v.model], again[v.model]), versions)
+            return again
+    if stale:
+        write.step(derive)
+    return digests
 
 
-def _lacking(job: Job, snapshot: Snapshot) -> set[str]:
-    """Name what a replay would not give."""
-    return _computed(job).union(job.model.storages.names_in(snapshot.lacking | job.model.spared))
+def _stream(
+    selections: list[_Selection], write: Write, outcome: Outcome, *, in_place: bool
+) -> Digests:
+    """Load these layers through the models' own code, and return the models' digests."""
+    models = [selection.version.model for selection in selections]
 
-
-def _computed(job: Job) -> set[str]:
-    """Name what comes from tensors that are not just copied. An empty name stands for buffers."""
-    if not ((trace := job.trace) and trace.computed):
-        return set()
-    return {"", *(name for name, sources in trace.sources.items() if sources & trace.computed)}
-
-
-def _part(job: Job, lacking: set[str]) -> Selection:
-    model, trace = job.model, job.trace
-    assert trace
-    derived = {write.parameter for write in model.validator.derived.writes} if lacking else set()
-    layers = [layer for layer in model.layers.grouped if (lacking | derived).intersection(layer)]
-    names = {name for layer in layers for name in layer}
-    wanted = trace.computed.union(*(trace.sources.get(name, ()) for name in names))
-    return Selection(job, names, {n for n in job.reads if job.catalog.entries[n].name in wanted})
-
-
-def _stream(parts: list[Selection], write: Write, outcome: Outcome, *, in_place: bool) -> Digests:
-    def feed(part: Selection) -> Feed:
+    def feed(selection: _Selection) -> Feed:
         # Tensors already on the device load fastest, but every rank would get them unsharded.
         is_copied = in_place and write.engine.layout["tensor"] == 1
-        is_copied &= not part.job.model.validator.repacked
-        return Feed(part.job.catalog, part.reads, Use.COPY if is_copied else Use.SLICE)
+        is_copied &= not selection.version.model.validator.repacked
+        assert selection.version.catalog
+        use = Use.COPY if is_copied else Use.SLICE
+        return Feed(selection.version.catalog, selection.reads, use)
 
-    def load() -> None:
-        feeds = list(map(feed, parts))
-        loadings = [write.open(part.job.model, None, in_place=in_place) for part in parts]
-        with stream(feeds, parts[0].job.model.device) as streams:
-            for part, loading, pairs in zip(parts, loadings, streams, strict=True):
-                model, is_whole = part.job.model, part.names is None
-                others = set(range(len(model.storages.sizes))) - model.holding(part.names or ())
-                model.padding.reset(skip=() if is_whole else others)
-                loading.open(part.names)
-                loading.feed(pair for n, pair in enumerate(pairs) if is_whole or n in part.reads)
-                loading.finish()
+    def load() -> Digests:
+        feeds = list(map(feed, selections))
+        loadings = [write.load(model, None, in_place=in_place) for model in models]
+        with stream(feeds, models[0].device) as streams:
+            for n, (model, (_, names)) in enumerate(zip(models, selections, strict=True)):
+                others = set(range(len(model.storages.sizes))) - model.holding(names or ())
+                model.padding.reset(skip=() if names is None else others)
+                numbered, reads = enumerate(streams[n]), feeds[n].reads
+                loadings[n].open(names)
+                loadings[n].feed(pair for at, pair in numbered if names is None or at in reads)
+                loadings[n].finish()
         write.engine.refresh()
         outcome.bytes_read += sum(each.bytes_read for each in feeds)
         outcome.cold += [each.catalog.core for each in feeds if each.uncached_bytes]
+        return {model: model.live_digests() for model in models}
 
-    is_whole = [part.job.model for part in parts if part.names is None]
-    write.make_room(any(model.processed_anew or not in_place for model in is_whole))
-    write.step(lambda: load() if parts else None)
-    return write.digests()
+    def needs_room(model: Model, names: set[str] | None) -> bool:
+        return bool(model.processed_anew if names is None else model.processed_anew & names)
+
+    needs = [needs_room(version.model, names) or not in_place for version, names in selections]
+    write.ranks.together(lambda: write.borrow_room(any(needs)))
+    return write.step(lambda: load() if selections else {})
 
 
-def _wrong(job: Job, found: torch.Tensor) -> list[str]:
-    model = job.model
-    if not job.must_match or found.shape != model.loaded_digests.shape:
+def _is_expected(version: Version, digests: torch.Tensor) -> bool:
+    return version.digests is not None and torch.equal(digests, version.digests)
+
+
+def _wrong(version: Version, expected: torch.Tensor | None, found: torch.Tensor) -> list[str]:
+    """Name the parameters whose digests differ. Padding that was zeroed proves nothing."""
+    model = version.model
+    if expected is None or found.shape != expected.shape:
         return []
-    differing = model.storages.holding(found != model.loaded_digests)
+    differing = model.storages.holding(found != expected)
     return model.storages.names_in(n for n in differing if n not in model.padding.zeroed)
 
 
-def _check(jobs: list[Job], digests: Digests) -> None:
-    for job in jobs:
-        if not (names := _wrong(job, digests[job.model])):
-            continue
-        what = f"{job.model.role} tensor {some(names)}"
-        if job.has_same_files and job.catalog.core.is_intact():
-            raise WakeError(
-                f"Loading {job.catalog} again gave other bytes in {what}; check the disk, or "
-                "use --load-format fastreload, whose wake needs no loading code."
-            )
+def _check(version: Version, first: torch.Tensor, second: torch.Tensor) -> None:
+    """Take unexpected bytes for a new version only if two ways of loading agree on them."""
+    if not (names := _wrong(version, version.digests, second)):
+        return
+    what = f"{version.model.role} tensor {some(names)}"
+    if _wrong(version, first, second):
+        raise WakeError(
+            f"Loading {version.catalog} again gave other bytes in {what}; check the disk, or "
+            "use --load-format fastreload, whose wake needs no loading code."
+        )
+    if version.must_match:
         raise CheckpointError(
-            f"{job.catalog} has changed, and no longer holds {what} as before the sleep; "
-            "put the files back, or load the new ones with fastreload_reload."
+            f"{version.catalog} has changed, and no longer holds {what} as before the sleep; "
+            f"put the files back, or take the new ones with {RELOAD}."
         )

@@ -1,6 +1,7 @@
 """What one rank knows of the target or the drafter. `state.py` says whether it may serve."""
 
 import logging
+import secrets
 from collections.abc import Collection
 from functools import partial
 
@@ -9,19 +10,24 @@ import torch
 from fastreload.checkpoint.catalog import Catalog
 from fastreload.device import Device, fingerprint
 from fastreload.errors import CheckpointError, some
+from fastreload.restore import shared
 from fastreload.restore import snapshot as snapshots
 from fastreload.restore.image import Labels
 from fastreload.restore.marks import Marks
 from fastreload.restore.padding import Padding
 from fastreload.restore.parts import Baseline, Changes, Part, cut
-from fastreload.restore.snapshot import Snapshot, Verbatim
+from fastreload.restore.snapshot import Snapshot
 from fastreload.restore.storages import Storages, address
 from fastreload.restore.store import Store
+from fastreload.restore.verbatim import Verbatim
 from fastreload.worker.engine import Module
 from fastreload.worker.saver import Saver, Take
 from fastreload.worker.validator import Validator
 
 logger = logging.getLogger("vllm.fastreload")
+
+#: How many checkpoints a model remembers. Each costs eight bytes for each 256 KiB of weights.
+_VERSIONS = 64
 
 
 class Model:
@@ -33,20 +39,29 @@ class Model:
         self.role, self.origin, self.device = module.role, module.origin, device
         self.module, self._target = module, target
         self._examine(self.find_storages())
+        if not (self.origin.is_real or self.validator.is_fitting()):
+            # A dummy start may have built another model than its files hold, as a quantized one.
+            self.origin.catalog = None
+            self._examine(self.storages)
         if self.origin.is_real and (lacking := self.validator.lacking()):
             # vLLM checks this only for a model that is not quantized.
-            text = "%s does not fill %s tensor %s, so the model's output may be wrong."
-            logger.warning(text, self.origin.catalog, self.role, some(lacking))
+            raise CheckpointError(
+                f"{self.origin.catalog} does not fill {self.role} tensor {some(lacking)}; use a "
+                "complete checkpoint."
+            )
         #: The parameters that a kernel has rearranged, though it kept their shape.
         self.rearranged: set[str] = set()
-        self.find_rearranged()
+        #: The digests that each of the last few checkpoints gave, by its files' time stamps.
+        self._versions: dict[object, torch.Tensor] = {}
+        #: A name for the recorded weights, equal only where they are, and how often it has changed.
+        self.digest, self.generation = "", 0
+        self._needs_baseline, self.saver = needs_baseline, Saver()
+        self.rearranged |= self.validator.find_rearranged(self.origin)
         #: As last recorded, by a write or before a sleep; and as a checkpoint last left them.
         self.digests = self.loaded_digests = self.live_digests()
-        #: Whether a trainer has changed something that those digests do not show.
-        self._has_hidden_update = self._has_unread_update = False
-        self._needs_baseline = needs_baseline
-        self._note_load()
-        self.saver = Saver()
+        self.record_write(self.digests, is_checkpoint=True)
+        #: What the checkpoint gave at start-up.
+        self.first_base = self.unpadded_base
 
     @property
     def is_updated(self) -> bool:
@@ -60,6 +75,13 @@ class Model:
         return f"{fingerprint(self.loaded_digests):016x}"
 
     @property
+    def unpadded_base(self) -> str:
+        """Like `base`, but equal in every engine that has loaded that checkpoint."""
+        is_padded = self.storages.chunks_of(self.padding.padded)
+        is_whole = is_padded.shape == self.loaded_digests.shape
+        return f"{fingerprint(self.loaded_digests * ~is_padded):016x}" if is_whole else self.base
+
+    @property
     def processed_anew(self) -> set[str]:
         """The parameters that a load must give whole, and whose processing needs room."""
         return self.validator.repacked | self.rearranged
@@ -69,9 +91,19 @@ class Model:
         """What an error must add when it offers a checkpoint as the cure."""
         return f" A checkpoint would undo the updates to the {self.role}." * self.is_updated
 
-    def find_rearranged(self) -> None:
-        """Call it just after the first load of a checkpoint."""
+    def note_start(self) -> None:
+        """Take the checkpoint that has just replaced dummy weights for the one that it began on."""
         self.rearranged |= self.validator.find_rearranged(self.origin)
+        self.record_write(self.digests, is_checkpoint=True)
+        self.first_base = self.unpadded_base
+
+    def is_from(self, catalog: Catalog) -> bool:
+        """Whether the last load was of these files, as far as their time stamps show."""
+        return self.origin.is_certain and catalog.is_same(self.origin.catalog)
+
+    def known_digests(self, catalog: Catalog) -> torch.Tensor | None:
+        """Return what these files gave when they were last loaded. They may have changed since."""
+        return self._versions.get(tuple(catalog.files))
 
     def find_storages(self) -> Storages:
         return Storages(self.module.parameters().items(), self._borrowed())
@@ -93,7 +125,9 @@ class Model:
 
     def record(self) -> None:
         """Note the live weights, which must be valid, as those to keep."""
-        self.digests, self._has_unread_update = self.live_digests(), False
+        before, self.digests, self._has_unread_update = self.digests, self.live_digests(), False
+        if not torch.equal(before, self.digests):
+            self._name_weights(is_checkpoint=False)
         self.padding.keep_optional()
 
     def changed_parts(self) -> set[Part] | None:
@@ -111,23 +145,15 @@ class Model:
         self._has_unread_update = bool(parts)
         self.padding.keep_optional(reached & self.padding.untouched)
 
-    def record_fill(self, storages: Collection[int], digests: torch.Tensor) -> None:
-        """Note that a checkpoint has just given these storages, and no others, these digests."""
-        is_filled = self.storages.chunks_of(storages)
-        self.loaded_digests = torch.where(is_filled, digests, self.loaded_digests)
-        self._loaded_buffers = self.buffer_fingerprints()
-        if self.baseline:
-            self.baseline.record(self.storages, storages)
-
     def buffer_fingerprints(self) -> dict[str, int]:
         return {name: fingerprint(buffer) for name, buffer in self.module.buffers().items()}
 
-    def changed_buffers(self) -> dict[str, int]:
-        return dict(self.buffer_fingerprints().items() - self._loaded_buffers.items())
-
     def record_write(self, digests: torch.Tensor, *, is_checkpoint: bool) -> None:
+        """Note the weights that a write has just left."""
         self.digests, self._has_unread_update = digests, False
+        #: Whether a trainer has changed something that those digests do not show.
         self._has_hidden_update = self.layers.hides_weights and not is_checkpoint
+        self._name_weights(is_checkpoint=is_checkpoint)
         if is_checkpoint:
             self.loaded_digests = digests
             self._note_load()
@@ -164,7 +190,7 @@ class Model:
             store = None
         self.saver.prepare(self._take(verbatim, store, labels), str(self.role))
 
-    def from_checkpoint(self, catalog: Catalog) -> Snapshot | None:
+    def saved_from(self, catalog: Catalog) -> Snapshot | None:
         """Return a snapshot of the loaded weights that reads nothing but these files, if any."""
         self.saver.wait()
         saved = self.saver.last
@@ -172,6 +198,11 @@ class Model:
             return None
         is_same = catalog.is_same(saved.verbatim.catalog)
         return saved if is_same and torch.equal(saved.digests, self.loaded_digests) else None
+
+    def plain_layers(self) -> set[str]:
+        """Name the parameters of each layer that can be processed again with no change to them."""
+        anew = self.processed_anew | self.layers.optional
+        return {name for names in self.layers.grouped if anew.isdisjoint(names) for name in names}
 
     def holding(self, names: Collection[str]) -> set[int]:
         """Return the numbers of the storages that these parameters lie in."""
@@ -188,8 +219,19 @@ class Model:
         threads = self.device.limits.threads
         return Marks(self.storages, self._dtypes, self.padding, others, (), threads, changes.parts)
 
+    def _name_weights(self, *, is_checkpoint: bool) -> None:
+        catalog, hidden = self.origin.catalog, None
+        if self.layers.hides_weights:
+            # No digest covers such weights, so only the very same files give the same name.
+            hidden = catalog.files if catalog and is_checkpoint else secrets.token_hex()
+        digest = shared.key([fingerprint(self.digests), self.buffer_fingerprints(), hidden])
+        self.digest, self.generation = digest, self.generation + (digest != self.digest)
+
     def _note_load(self) -> None:
-        self._loaded_buffers = self.buffer_fingerprints()
+        if self.origin.catalog and self.origin.is_certain:
+            files = tuple(self.origin.catalog.files)
+            others = [pair for pair in self._versions.items() if pair[0] != files]
+            self._versions = dict([*others[1 - _VERSIONS :], (files, self.loaded_digests)])
         #: It tells what a trainer has changed since, where anything needs to know.
         self.baseline: Baseline | None = None
         if self._needs_baseline or not self.origin.is_real:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from fastreload import _core
-from fastreload.errors import WakeError, some
+from fastreload.errors import RELOAD, WakeError, some
 from fastreload.reports import ModelReport, Report
 from fastreload.worker.controller import Controller
 from fastreload.worker.engine import Role
@@ -61,7 +61,7 @@ def verify(controller: Controller) -> Report:
             cautions = "".join(model.caution for model in controller.models)
             raise WakeError(
                 f"The live bytes of {some(mismatched)} differ from those last recorded; "
-                f"if no trainer wrote them, call fastreload_reload.{cautions}"
+                f"if no trainer wrote them, make {RELOAD}.{cautions}"
             )
 
     error, start = None, time.perf_counter()

@@ -35,20 +35,28 @@ class Ranks:
     def together(
         self, step: Callable[[], T], *, call: object = None, across_engines: bool = False
     ) -> T:
-        """Run `step`, and raise `Agreed` on every rank if it failed on any.
+        """Run `step`, raise `Agreed` on every rank if it failed on any, and return its result."""
+        own: list[T] = []
+        self.vote(lambda: own.append(step()), call=call, across_engines=across_engines)
+        return own[0]
+
+    def vote(
+        self, step: Callable[[], T], *, call: object = None, across_engines: bool = False
+    ) -> list[T]:
+        """Do as `together`, but return every rank's result.
 
         Under an external launcher each rank has a caller of its own. So the ranks must also
         agree on `call`, and a Ctrl-C on one of them interrupts all.
         """
-        problem, is_interrupted = None, False
+        result, problem, is_interrupted = None, None, False
         try:
             result = step()
         except (Exception, KeyboardInterrupt) as error:
             problem, is_interrupted = sentence(error), isinstance(error, KeyboardInterrupt)
             if not (is_interrupted or isinstance(error, Error)):
                 logger.exception("fastreload met an unexpected error.")
-        votes = self.gather((problem, is_interrupted, call), across_engines=across_engines)
-        problems, interruptions, calls = zip(*votes, strict=True)
+        votes = self.gather((result, problem, is_interrupted, call), across_engines=across_engines)
+        results, problems, interruptions, calls = zip(*votes, strict=True)
         if any(interruptions):
             raise KeyboardInterrupt
         for rank, first in enumerate(problems):
@@ -56,4 +64,4 @@ class Ranks:
                 raise Agreed(first if len(set(problems)) == 1 else f"On rank {rank}: {first}")
         if any(other != call for other in calls):
             raise Agreed(f"The ranks were given different calls, {list(calls)}; give all the same.")
-        return result
+        return list(results)

@@ -27,13 +27,15 @@ class Outcome:
     #: `None` if there was nothing to do.
     route: Route | None = None
     verified: bool = False
+    #: Whether the weights are other than they were.
+    changed: bool = False
     bytes_read: int = 0
     #: What was read past the page cache.
     cold: list[_core.Catalog | _core.Plan] = field(default_factory=list)
 
     def add(self, other: "Outcome") -> None:
         self.verified = other.verified and (self.verified or not self.route)
-        self.route = other.route
+        self.route, self.changed = other.route, self.changed or other.changed
         self.bytes_read += other.bytes_read
         self.cold += other.cold
 
@@ -42,8 +44,6 @@ class Recorder:
     def __init__(self, engine: Engine, models: list[Model], local_ranks: int) -> None:
         self._engine, self._models, self._local_ranks = engine, models, local_ranks
         self.last: Report | None = None
-        #: The route by which the weights last arrived.
-        self.last_route: Route | None = None
         self.totals = {
             n: Totals(done={}, failures=0) for n in ("sleep", "wake", "reload", "update")
         }
@@ -53,7 +53,10 @@ class Recorder:
     def report(self, error: str | None = None, fields: Report | None = None) -> Report:
         models = {
             str(model.role): ModelReport(
-                tensors=sum(map(len, model.storages.names)), bytes=sum(model.storages.sizes)
+                tensors=sum(map(len, model.storages.names)),
+                bytes=sum(model.storages.sizes),
+                checkpoint=str(model.origin.place or model.origin.full_name),
+                digest=model.digest,
             )
             for model in self._models
         }
@@ -63,7 +66,9 @@ class Recorder:
     def describe(self, outcome: Outcome, seconds: float, error: str | None = None) -> Report:
         route, verified = outcome.route and outcome.route.value, outcome.verified and not error
         fields = Report(route=route, verified=verified, seconds=round(seconds, 6))
-        return self.report(error, fields | Report(bytes_read=outcome.bytes_read))
+        return self.report(
+            error, fields | Report(bytes_read=outcome.bytes_read, changed=outcome.changed)
+        )
 
     def failure(self, error: str) -> Report:
         return self.describe(Outcome(), 0.0, error)
@@ -86,7 +91,6 @@ class Recorder:
         if error:
             self.count_failure(operation, error)
             return last
-        self.last_route = outcome.route
         self.count(operation, last["route"], last["seconds"], outcome.bytes_read)
         text = "%(route)s of %(bytes_read)d bytes in %(seconds).3f s, verified: %(verified)s."
         logger.info("fastreload %s: %s", operation, text % last)

@@ -1,24 +1,31 @@
-"""`fastreload_reload` and `reload_weights`: which checkpoint goes to which model, if any."""
+"""`fastreload_reload`, `reload_weights` and a roll-out: which checkpoint goes to which model."""
 
 import logging
 import os
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
 from fastreload.checkpoint.catalog import Catalog
 from fastreload.checkpoint.names import is_draft_name
 from fastreload.errors import WakeError
-from fastreload.worker import load, transfer
+from fastreload.worker import load, opening, transfer, version
 from fastreload.worker.controller import Controller
 from fastreload.worker.engine import Role
 from fastreload.worker.model import Model
+from fastreload.worker.origin import Name
 from fastreload.worker.recorder import Outcome
 from fastreload.worker.state import Valid
+from fastreload.worker.validator import Validator
+from fastreload.worker.version import Version
 from fastreload.worker.write import Write
 
 logger = logging.getLogger("vllm.fastreload")
 
-#: For each role to load, the path and revision to switch to, if any.
-Paths = dict[Role, tuple[str, str | None] | None]
+#: For each role to load, the name to switch to, if any.
+Names = dict[Role, Name | None]
+#: For each role to load, the open checkpoint. It is `None` on a rank that lacks that model.
+Opened = dict[Role, Catalog | None]
 
 
 def reload(
@@ -27,66 +34,117 @@ def reload(
     """Do what `fastreload_reload` asks."""
     with controller.recorder.recording("reload") as outcome:
         controller.begin("reload", repr(models), repr(route), path is None, draft_path is None)
-        paths = controller.ranks.together(lambda: _paths(controller, models, path, draft_path))
+        names = controller.ranks.together(lambda: _names(controller, models, path, draft_path))
         controller.ranks.together(lambda: _check_route(route))
-        outcome.add(_from_disk(controller, paths, is_auto=route == "auto"))
+        if controller.engine.is_mtp and len(names) > 1 and names[Role.TARGET] and not draft_path:
+            names, opened = _following(controller, None if path is None else str(path))
+        else:
+            opened = _open(controller, names)
+        outcome.add(_load(controller, names, opened, may_replay=route == "auto"))
 
 
 def reload_weights(controller: Controller, path: str | None) -> None:
     """Do what vLLM's `reload_weights` asks, for the drafter too unless only a target is new."""
     with controller.recorder.recording("reload") as outcome:
         controller.begin("reload_weights", path is None)
-        outcome.add(_from_disk(controller, _following(controller, path), is_auto=True))
+        outcome.add(_load(controller, *_following(controller, path)))
 
 
-def check_reload_weights(controller: Controller) -> None:
-    """Raise if `reload_weights` would refuse what is on disk now, and write nothing."""
-    controller.begin("check_reload_weights")
-    paths = _following(controller, None)
-    controller.ranks.together(lambda: _jobs(controller, paths))
+def check_roll_out(controller: Controller) -> Path:
+    """Raise if what the model's path holds now does not fit, and return where that is.
+
+    It writes nothing, and needs no memory: a sleeper leaves to the load what only a trace shows.
+    """
+    controller.begin("check_roll_out")
+    name = _moved(controller, None)
+    place = opening.find(controller.engine, controller.models[0], name, asks_hub=True)
+    _, opened = _following(controller, None, place)
+    check = Validator.check if controller.state.is_mapped else Validator.check_shapes
+    pairs = controller.ranks.together(lambda: _checked(controller, opened))
+    controller.ranks.each(lambda model: check(model.validator, pairs[model]), pairs)
+    return place
+
+
+def roll_out(controller: Controller, place: str) -> None:
+    """Load what `check_roll_out` found, into an engine that is paused with an empty KV cache."""
+    controller.begin("roll_out")
+    # A sleeper's target is about to be replaced, so only its drafter is worth restoring.
+    controller.map_weights()
+    controller.try_to_restore(controller.restored - {Role.TARGET}, mark=False)
+    with controller.recorder.recording("reload") as outcome:
+        # An engine on another host may have the same checkpoint in another place.
+        is_here = all(controller.ranks.gather(Path(place).exists()))
+        found = _following(controller, None, Path(place) if is_here else None)
+        outcome.add(_load(controller, *found, is_cache_empty=True))
 
 
 def reload_by_vllm(controller: Controller, path: str | None, stock: Callable[[], None]) -> None:
     """Let vLLM load tensors, or files that we cannot read. A discarded drafter comes back too."""
+    if path is not None:
+        controller.ranks.together(lambda: controller.models[0].module.check_fit(Path(path)))
     transfer.reload(controller, stock)
     controller.models[0].origin.name = controller.engine.checkpoint()
     if _needs_drafter(controller):
-        moved = (path, None) if path and controller.engine.is_mtp else None
+        names: Names = {Role.DRAFT: (path, None) if path and controller.engine.is_mtp else None}
         with controller.recorder.recording("reload") as outcome:
-            outcome.add(_from_disk(controller, {Role.DRAFT: moved}, is_auto=True))
+            outcome.add(_load(controller, names, _open(controller, names)))
 
 
-def _from_disk(controller: Controller, paths: Paths, *, is_auto: bool) -> Outcome:
-    """Load the checkpoints as they are now. With the load format, skip what is already loaded."""
-    ranks, engine = controller.ranks, controller.engine
-    jobs = ranks.together(lambda: _jobs(controller, paths))
-    may_skip = is_auto and controller.options.restore is not None
-    stale = ranks.together(lambda: [j for j in jobs if not (may_skip and _has(controller, j))])
-    outcome = Outcome(controller.recorder.last_route, verified=True)
-    if roles := ranks.union(job.model.role for job in stale):
-        chosen = [job for job in jobs if job.model.role in roles]
-        outcome = load.run(chosen, Write(engine, controller.state), may_replay=is_auto)
+def _load(
+    controller: Controller,
+    names: Names,
+    opened: Opened,
+    *,
+    may_replay: bool = True,
+    is_cache_empty: bool = False,
+) -> Outcome:
+    engine, state = controller.engine, controller.state
+    # Where no new weights may come, the same files may still be loaded again.
+    of = partial(version.of_checkpoint, must_match=bool(engine.unsalted), may_replay=may_replay)
+
+    def choose() -> list[Version]:
+        state.check_mapped()
+        return [of(m, catalog, state[m]) for m, catalog in _checked(controller, opened).items()]
+
+    outcome = load.check_and_make_live(choose, Write(engine, state, is_cache_empty=is_cache_empty))
     for model in controller.models:
-        model.origin.name = paths.get(model.role) or model.origin.name
-    if (moved := paths.get(Role.TARGET)) and moved != engine.checkpoint():
+        model.origin.name = names.get(model.role) or model.origin.name
+    if (moved := names.get(Role.TARGET)) and moved != engine.checkpoint():
         engine.set_checkpoint(moved[0])
     controller.saves.prepare()
     return outcome
 
 
-def _following(controller: Controller, path: str | None) -> Paths:
-    """Choose what `reload_weights` loads."""
-    moved = _moved(controller, path)
-    paths: Paths = {Role.TARGET: moved}
-    if controller.engine.is_mtp and _holds_drafter(controller, moved):
-        target = controller.models[0].origin
-        paths[Role.DRAFT] = moved or (target.name if _has_parted(controller) else None)
+def _open(controller: Controller, names: Names) -> Opened:
+    """Open each checkpoint once. An MTP drafter that goes with its target shares the target's."""
+    engine, opened = controller.engine, Opened()
+    for role in (role for role in names if role in controller.roles):
+        name, model = names[role], controller.model_in(role)
+        is_shared = engine.is_mtp and Role.TARGET in opened and name == names[Role.TARGET]
+        if is_shared and (name or not _has_parted(controller)):
+            opened[role] = opened[Role.TARGET]
+        else:
+            opened[role] = opening.open_checked(engine, model, opening.find(engine, model, name))
+    return opened
+
+
+def _following(
+    controller: Controller, path: str | None, place: Path | None = None
+) -> tuple[Names, Opened]:
+    """Choose and open what `reload_weights` loads. `place` is where the target's name leads."""
+    moved, target = _moved(controller, path), controller.models[0]
+    names: Names = {Role.TARGET: moved}
+    place = place or opening.find(controller.engine, target, moved)
+    opened = {Role.TARGET: opening.open_checked(controller.engine, target, place)}
+    if controller.engine.is_mtp and holds_drafter(controller, opened[Role.TARGET]):
+        names[Role.DRAFT], opened[Role.DRAFT] = moved or target.origin.name, opened[Role.TARGET]
     elif not (moved or controller.engine.is_mtp) or _needs_drafter(controller):
-        paths[Role.DRAFT] = None
-    return paths
+        names[Role.DRAFT] = None
+        opened |= _open(controller, {Role.DRAFT: None})
+    return names, opened
 
 
-def _moved(controller: Controller, path: object) -> tuple[str, str | None] | None:
+def _moved(controller: Controller, path: object) -> Name | None:
     """Return the target's new checkpoint: `path`, or one that its configuration has been given."""
     named = controller.engine.checkpoint()
     if path is not None:
@@ -94,7 +152,7 @@ def _moved(controller: Controller, path: object) -> tuple[str, str | None] | Non
     return None if named == controller.models[0].origin.name else named
 
 
-def _paths(controller: Controller, models: object, path: object, draft_path: object) -> Paths:
+def _names(controller: Controller, models: object, path: object, draft_path: object) -> Names:
     is_mtp = controller.engine.is_mtp
     if models not in ("all", "target", "draft"):
         raise WakeError(f'models must be "all", "target" or "draft", not {models!r}.')
@@ -106,8 +164,8 @@ def _paths(controller: Controller, models: object, path: object, draft_path: obj
         raise WakeError("draft_path was given, but no drafter is being loaded; leave it out.")
     target = _moved(controller, path)
     draft = (str(draft_path), None) if draft_path is not None else target if is_mtp else None
-    paths = {Role.TARGET: target, Role.DRAFT: draft}
-    return {role: moved for role, moved in paths.items() if models in (role.value, "all")}
+    names = {Role.TARGET: target, Role.DRAFT: draft}
+    return {role: moved for role, moved in names.items() if models in (role.value, "all")}
 
 
 def _check_route(route: object) -> None:
@@ -117,50 +175,38 @@ def _check_route(route: object) -> None:
 
 def _needs_drafter(controller: Controller) -> bool:
     states = [controller.state[model] for model in controller.models[1:]]
-    return any(controller.ranks.gather(not all(isinstance(s, Valid) for s in states)))
+    is_void = controller.state.is_mapped and not all(isinstance(s, Valid) for s in states)
+    return any(controller.ranks.gather(is_void))
 
 
 def _has_parted(controller: Controller) -> bool:
     """Whether the drafter has stayed with an earlier checkpoint than the target's."""
-    return len({model.origin.name[0] for model in controller.models}) > 1
+    names = {model.origin.name[0] for model in controller.models}
+    return any(controller.ranks.gather(len(names) > 1))
 
 
-def _holds_drafter(controller: Controller, moved: tuple[str, str | None] | None) -> bool:
+def holds_drafter(controller: Controller, catalog: Catalog | None) -> bool:
     """Whether the target's checkpoint has an MTP layer. Transformers saves none."""
     target, *drafters = controller.models
 
     def look(drafter: Model) -> bool:
-        catalog = target.origin.on_disk(*(moved or ()))
         own = drafter.validator.read_names - target.validator.read_names
-        if not own or any(e.name in own or is_draft_name(e.name, None) for e in catalog.entries):
+        entries = catalog.entries if catalog else ()
+        if not own or any(
+            entry.name in own or is_draft_name(entry.name, None) for entry in entries
+        ):
             return True
         logger.warning("%s has no MTP layer, so the drafter stays as it is.", catalog)
         return False
 
-    ranks = controller.ranks
-    return all(ranks.gather(ranks.together(lambda: all(map(look, drafters)))))
+    return all(controller.ranks.gather(all(map(look, drafters))))
 
 
-def _jobs(controller: Controller, paths: Paths) -> list[load.Job]:
-    controller.state.check_mapped()
+def _checked(controller: Controller, opened: Opened) -> dict[Model, Catalog]:
+    """Return this rank's checkpoints, or raise if the engine may not load them now."""
     controller.state.check_idle()
     controller.engine.check_reload()
-    jobs: list[load.Job] = []
-    for model in controller.models:
-        if model.role in paths:
-            origin = model.origin
-            catalog: Catalog = origin.on_disk(*(paths[model.role] or ()))
-            if jobs and catalog.is_same(jobs[0].catalog):
-                catalog = jobs[0].catalog
-            is_same = origin.is_certain and catalog.is_same(origin.catalog)
-            jobs.append(load.Job(model, catalog, must_match=is_same))
-    return jobs
-
-
-def _has(controller: Controller, job: load.Job) -> bool:
-    """Whether the live weights are those that the job would load."""
-    model = job.model
-    if not (job.must_match and isinstance(controller.state[model], Valid)):
-        return False
-    model.record()
-    return not (model.is_updated or model.layers.hides_weights)
+    found = {m: catalog for m in controller.models if (catalog := opened.get(m.role))}
+    if controller.options.start_from or not all(map(Model.is_from, found, found.values())):
+        controller.check_new_weights()
+    return found

@@ -1,21 +1,21 @@
 """Finds the model that each of an update's tensors is for, and refuses those that none takes."""
 
 import logging
-import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from functools import cache
 from math import prod
 
-from fastreload.checkpoint.catalog import Catalog, Entry
+from fastreload.checkpoint.catalog import Entry
 from fastreload.checkpoint.names import WRAPPERS, is_draft_name
-from fastreload.device.memory import Lazy, fingerprint, layout
+from fastreload.device.memory import layout
 from fastreload.errors import WakeError, some
 from fastreload.restore import shared
 from fastreload.restore.trace import Effect, Regions, View
 from fastreload.worker.controller import Controller
 from fastreload.worker.engine import Role
 from fastreload.worker.model import Model
+from fastreload.worker.opening import is_tied
 from fastreload.worker.ranks import Agreed
 from fastreload.worker.validator import is_castable
 
@@ -25,22 +25,9 @@ logger = logging.getLogger("vllm.fastreload")
 _NEVER_LOADED = ("lm_head.weight", ".inv_freq")
 #: A drafter may use the target's.
 _BORROWED = ("embed_tokens.weight", "lm_head.weight")
-_IN_A_LAYER = re.compile(r"\.\d+\.")
 
 #: For each model, the tensors that it uses, by their place in the list.
 Uses = dict[Model, dict[int, Effect]]
-
-
-def is_tied(entry: Entry, tied_shape: Collection[int] | None) -> bool:
-    """Whether this is the target's embedding or, under any name, the head that is tied to it."""
-    is_inner = _IN_A_LAYER.search(entry.name) or is_draft_name(entry.name, None)
-    return tied_shape is not None and entry.shape == tuple(tied_shape) and not is_inner
-
-
-def tied_in(catalog: Catalog, tied_shape: Collection[int] | None) -> dict[str, int]:
-    """Return the fingerprints of a checkpoint's tied tensors, if there are several to compare."""
-    tied, lazy = [e for e in catalog.entries if is_tied(e, tied_shape)], Lazy.of(catalog)
-    return {entry.name: len(tied) > 1 and fingerprint(lazy.tensor(entry)) for entry in tied}
 
 
 def own_prefixes(controller: Controller) -> list[str]:

@@ -8,7 +8,8 @@ from threading import Event, Thread, main_thread
 
 from fastreload import _core
 from fastreload.errors import sentence
-from fastreload.restore.snapshot import Snapshot, Stopped
+from fastreload.restore.snapshot import Snapshot
+from fastreload.restore.stop import Stopped
 from fastreload.restore.store import Image
 
 logger = logging.getLogger("vllm.fastreload")

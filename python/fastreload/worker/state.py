@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from fastreload.errors import WakeError, some
+from fastreload.errors import RELOAD, WakeError, some
 from fastreload.restore import shared
 from fastreload.restore.marks import Marks
 from fastreload.restore.parts import Changes
@@ -150,6 +150,24 @@ class State:
             if (seen := self.seen(model)) is not self._weights[model]:
                 self.become(model, seen)
 
+    def forget_marks(self, model: Model) -> None:
+        """Call it before a replay of discarded weights, which writes over the marks."""
+        if isinstance(weights := self._weights[model], Discarded):
+            self.become(model, replace(weights, marks=None))
+
+    def note_replay(self, model: Model, problem: str | None) -> None:
+        """Take in that a replay has put back what a sleep discarded, or why it has not."""
+        weights = self._weights[model]
+        assert isinstance(weights, Discarded)
+        if problem:
+            self.become(model, replace(weights, error=problem))
+        elif changes := weights.changes:
+            changes = changes.outside(weights.written)
+            self.become(model, Incomplete(changes, model.mark_changes(changes)))
+            self.settle(model)
+        else:
+            self.become(model, Valid())
+
     def mark(self) -> None:
         """Put marks in weights that hold nothing of worth, so that a trainer's writes show."""
         for model, weights in self._weights.items() if self.is_mapped else ():
@@ -202,8 +220,8 @@ class State:
         if isinstance(weights, Discarded) and weights.error:
             lost += f"{weights.error} "
         return (
-            f"{lost}Nothing has written {what} since {since}; write them, or call "
-            f'fastreload_reload(models="{model.role}"), and then wake again.{model.caution}'
+            f"{lost}Nothing has written {what} since {since}; write them, or make "
+            f"{RELOAD}, and then wake again.{model.caution}"
         )
 
     def check_mapped(self) -> None:

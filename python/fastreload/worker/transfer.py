@@ -9,7 +9,7 @@ from fastreload.worker.controller import Controller
 from fastreload.worker.engine import Role
 from fastreload.worker.model import Model
 from fastreload.worker.state import Damaged, Discarded, Valid, Weights
-from fastreload.worker.write import Write
+from fastreload.worker.write import Write, tidy
 
 Stock = Callable[[], object]
 
@@ -18,7 +18,7 @@ def reload(controller: Controller, stock: Stock) -> None:
     transfer = _begin(controller, Role.TARGET)
     # vLLM would refuse only once the target was open, and so leave it damaged.
     with transfer.or_abort():
-        transfer.write.make_room(True)
+        controller.ranks.together(lambda: transfer.write.borrow_room(True))
     transfer.run(controller.engine.check_reload)
     transfer.finish(stock)
 
@@ -43,6 +43,7 @@ def _begin(controller: Controller, role: Role) -> "Transfer":
     controller.begin("start_transfer", role.value)
     controller.ranks.together(controller.state.check_mapped)
     controller.ranks.together(controller.state.check_idle)
+    controller.ranks.together(controller.check_new_weights)
     transfer = Transfer(controller, role)
     controller.state.open(transfer)
     transfer.run(transfer.prepare)
@@ -60,6 +61,7 @@ class Transfer:
         return False
 
     def abort(self, error: str) -> None:
+        tidy(self.write.engine.end_transfer)
         self.write.abort(error)
         self._state.close()
 
@@ -73,7 +75,7 @@ class Transfer:
                 self._state.become(model, replace(weights, to_repair=None))
         self._state.mark()
         for model in self._models:
-            self.write.open(model, {})
+            self.write.load(model, {}).pin()
 
     def receive(self, stock: Stock) -> None:
         def receive() -> None:

@@ -5,25 +5,28 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from functools import partial
 from typing import Any
 
 import torch
 
 from fastreload.checkpoint.catalog import Catalog, Entry
-from fastreload.checkpoint.files import locate
-from fastreload.errors import WakeError, sentence, some
+from fastreload.checkpoint.files import Location, has_config
+from fastreload.errors import RELOAD, WakeError, sentence, some
 from fastreload.options import Restore
 from fastreload.reports import Report
 from fastreload.restore import rows, shared
 from fastreload.restore.stream import Feed, stream
 from fastreload.restore.trace import Effect, Pair, Regions, merged, regions
-from fastreload.worker import routing
+from fastreload.worker import load, opening, routing, version
 from fastreload.worker.controller import Controller
 from fastreload.worker.engine import TAGS, Loading, Role
 from fastreload.worker.model import Model
 from fastreload.worker.ranks import Agreed
 from fastreload.worker.recorder import Outcome, Route
+from fastreload.worker.reload import holds_drafter
 from fastreload.worker.state import ALL, Weights, to_repair
+from fastreload.worker.version import Kind
 from fastreload.worker.write import Write
 
 logger = logging.getLogger("vllm.fastreload")
@@ -66,6 +69,7 @@ def _begin(controller: Controller, caller: list[str]) -> Report:
     busy, tied = "Another update is running; make one at a time.", controller.engine.tied_shape
     try:
         controller.begin("update")
+        controller.ranks.together(controller.check_new_weights)
         controller.ranks.together(lambda: _refuse(busy if controller.state.is_updating else None))
     except Agreed as error:
         return controller.recorder.report(str(error))
@@ -98,7 +102,7 @@ class _Source:
 class Update:
     def __init__(self, controller: Controller, caller: list[str]) -> None:
         self._controller, self._ranks, self._state = controller, controller.ranks, controller.state
-        self._write = Write(controller.engine, controller.state)
+        self._write = Write(controller.engine, controller.state, is_cache_empty=True)
         self.caller, self._was_seen = caller, shared.exists(*caller)
         self.last_heard, self._start = time.monotonic(), time.perf_counter()
         self._outcome = Outcome(Route.STREAM)
@@ -108,6 +112,8 @@ class Update:
         self._names = routing.Names(controller)
         #: The tensors that are kept for the end of their source.
         self._joint: list[tuple[Entry, torch.Tensor]] = []
+        #: If the one source is a whole checkpoint, this rank's models that take it.
+        self._whole: dict[Model, Catalog] | None = None
 
     def is_abandoned(self) -> bool:
         if self._was_seen:
@@ -122,13 +128,17 @@ class Update:
         """Check all that can be known beforehand, and restore what the update will not rewrite."""
         controller, ranks, state = self._controller, self._ranks, self._state
         kinds = [(each["role"], each["entries"] is None, each["path"] is None) for each in sources]
-        self._sources = ranks.together(lambda: [self._open(**each) for each in sources], call=kinds)
+        ranks.together(lambda: None, call=kinds)
+        self._sources = [self._open(**each) for each in sources]
         first, asleep = self._sources[0], state.memory
         if first.role is Role.TARGET and (catalog := first.catalog):
-            tied = ranks.together(lambda: routing.tied_in(catalog, controller.engine.tied_shape))
+            # Opening it has shown that they are equal.
+            shape = controller.engine.tied_shape
+            tied = {entry.name: 0 for entry in catalog.entries if opening.is_tied(entry, shape)}
         try:
             # A trace may read the model's tensors.
             controller.map_weights()
+            self._check_checkpoints()
             self._restore_the_rest(tied)
         except Agreed as error:
             self.abort(str(error))
@@ -186,6 +196,8 @@ class Update:
     def load_path(self) -> None:
         catalog = self._sources[0].catalog
         assert catalog
+        if self._whole is not None:
+            return
 
         def write(model: Model, loading: Loading, used: Used) -> None:
             feed = Feed(catalog, used.keys())
@@ -197,6 +209,13 @@ class Update:
 
     def finish(self, tied: dict[str, int]) -> Report:
         write = self._write
+        if (whole := self._whole) is not None:
+            of = partial(version.of_checkpoint, kind=Kind.TRAINED)
+            self._outcome = load.check_and_make_live(
+                lambda: [of(m, catalog, self._state[m]) for m, catalog in whole.items()], write
+            )
+            self._ranks.together(self._state.mark)
+            return self._end(None)
         self.next()
         written = {model: write.writing(model).written or {} for model in write.loadings}
         self._names.check_whole(written, tied)
@@ -205,19 +224,39 @@ class Update:
         digests = write.digests()
         write.commit()
         for model, found in digests.items():
+            before = model.digest
             model.record_write(found, is_checkpoint=False)
+            self._outcome.changed |= model.digest != before
         self._ranks.together(self._state.mark)
         return self._end(None)
 
     def _open(self, role: str, entries: list[Listed] | None, path: str | None) -> _Source:
+        controller = self._controller
         source = _Source(Role(role), None if entries is None else _entries(entries))
-        if source.role not in self._controller.roles:
-            raise WakeError("draft was given, but the engine has no drafter with weights.")
+        if source.role not in controller.roles:
+            raise Agreed("draft was given, but the engine has no drafter with weights.")
         if path is not None:
-            models = routing.takers(self._controller, source.role)
-            source.catalog = models[0].origin.on_disk(path) if models else Catalog([locate(path)])
+            engine, model = controller.engine, controller.model_in(source.role)
+            place = opening.find(engine, model, (path, None))
+            opened = opening.open_checked(engine, model, place)
+            # A rank that lacks the model still follows the names, to agree with the others.
+            source.catalog = self._ranks.together(lambda: opened or Catalog([Location(place)]))
             source.known = source.catalog.entries
         return source
+
+    def _check_checkpoints(self) -> None:
+        """A folder with a configuration must fill its model. Other files may hold any tensors."""
+        controller = self._controller
+        for source in self._sources:
+            if not (source.catalog and has_config(source.catalog.locations[0].path)):
+                continue
+            roles = {source.role}
+            is_shared = source.role is Role.TARGET and controller.engine.is_mtp
+            if is_shared and len(self._sources) == 1 and holds_drafter(controller, source.catalog):
+                roles.add(Role.DRAFT)
+            whole = {model: source.catalog for model in controller.models if model.role in roles}
+            self._ranks.each(lambda pair: pair[0].validator.check(pair[1]), whole.items())
+            self._whole = whole if len(self._sources) == 1 else None
 
     def _restore_the_rest(self, tied: dict[str, int]) -> None:
         controller, ranks, models = self._controller, self._ranks, self._controller.models
@@ -254,8 +293,8 @@ class Update:
                 if lacking := _lacking(model, self._state[model], found):
                     raise WakeError(
                         f"The update leaves out {model.role} tensor {some(lacking)}, and the "
-                        "engine no longer has the old values; include them, or call "
-                        f"fastreload_reload first.{model.caution}"
+                        "engine no longer has the old values; include them, or first make "
+                        f"{RELOAD}.{model.caution}"
                     )
 
         self._ranks.together(check)
@@ -295,14 +334,14 @@ class Update:
                 if not (used or (is_last and derived.writes and not is_new)):
                     continue
                 found = regions([*used.values(), derived])
-                loading = transaction.open(model, found)
+                loading = transaction.load(model, found)
                 if is_new and to_repair(model, self._state[model]) is None:
                     model.padding.reset(skip=model.spared)
                 loading.open(found)
                 write(model, loading, used)
 
         needs = (model.processed_anew & regions(u.values()).keys() for model, u in uses.items())
-        transaction.make_room(any(needs), is_cache_empty=True)
+        self._ranks.together(lambda: transaction.borrow_room(any(needs)))
         transaction.step(write_all)
 
     def _process(self) -> None:

@@ -73,11 +73,18 @@ class Validator:
         loadable = self._layers.loadable
         return [n for n, kind in kinds.items() if n in loadable and written.get(n, 0) < most[kind]]
 
+    def is_fitting(self) -> bool:
+        """Whether the first checkpoint fills the model, and with values of the right kind."""
+        entries = list(self.entries.values())
+        copies = self._first.samples.values() if self._first else ()
+        is_castable_all = all(is_castable(DTYPES.get(entries[n].dtype), w.dtype) for n, w in copies)
+        return not entries or (bool(self._first) and is_castable_all and not self.lacking())
+
     def check(self, catalog: Catalog) -> Trace | None:
         """Raise unless `catalog` fills the model. Return `None` if the model cannot be traced."""
         if (layout := _layout(catalog.entries)) != self._last[0]:
             found = None
-            self._check_shapes(catalog)
+            self.check_shapes(catalog)
             if self._first or not self.entries:
                 with self._layers.tracing() as model:
                     found = trace.trace(model.load, catalog, *model[1:])
@@ -155,7 +162,8 @@ class Validator:
                 )
         return found
 
-    def _check_shapes(self, catalog: Catalog) -> None:
+    def check_shapes(self, catalog: Catalog) -> None:
+        """Make the part of `check` that needs no trace, and so none of the model's memory."""
         entries = {entry.name: entry for entry in catalog.entries}
         for name, was in self.entries.items():
             if name not in entries and not self._first:

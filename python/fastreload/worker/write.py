@@ -1,7 +1,7 @@
 """The one transaction that writes weights, for reloads, updates and vLLM's own loads."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -24,21 +24,23 @@ T = TypeVar("T")
 class Write:
     """Open models and write to them inside `step`, and then `commit`, or else `abort`."""
 
-    def __init__(self, engine: Engine, state: State) -> None:
+    def __init__(self, engine: Engine, state: State, *, is_cache_empty: bool = False) -> None:
+        """With `is_cache_empty`, the KV cache holds nothing and its memory may be borrowed."""
         self.engine, self.ranks, self.state = engine, Ranks(engine), state
+        self._is_cache_empty = is_cache_empty
+        #: The models that are open, and the load that each one's own code is making, if any.
+        self.models: list[Model] = []
         self.loadings: dict[Model, Loading] = {}
         self._other_digests: dict[Model, torch.Tensor] = {}
         self._room: ExitStack | None = None
 
     def step(self, action: Callable[[], T]) -> T:
-        """Run `action` on every rank."""
+        """Run `action` on every rank, and return this rank's result."""
+        return self.ranks.together(partial(self._run, action))
 
-        def write() -> T:
-            self.state.check_mapped()
-            with self.engine.writing():
-                return action()
-
-        return self.ranks.together(write)
+    def vote(self, action: Callable[[], T]) -> list[T]:
+        """Run `action` on every rank, and return every rank's result."""
+        return self.ranks.vote(partial(self._run, action))
 
     @contextmanager
     def or_abort(self) -> Iterator[None]:
@@ -48,24 +50,20 @@ class Write:
             self.abort(sentence(error))
             raise
 
-    def make_room(self, is_needed: bool, *, is_cache_empty: bool = False) -> None:
+    def borrow_room(self, is_needed: bool) -> None:
         """Borrow device memory until the end. Only layers that are processed anew need it.
 
-        It is a step of its own, so that no rank has written if another has no room.
+        Call it in an earlier step than the write, so that no rank writes if another has no room.
         """
+        if is_needed and self._room is None:
+            room = ExitStack()
+            room.enter_context(self.engine.room(self._is_cache_empty))
+            self._room = room
 
-        def borrow() -> None:
-            if is_needed and self._room is None:
-                room = ExitStack()
-                room.enter_context(self.engine.room(is_cache_empty))
-                self._room = room
-
-        self.ranks.together(borrow)
-
-    def open(self, model: Model, regions: Regions | None, *, in_place: bool = True) -> Loading:
+    def open(self, model: Model, regions: Regions | None) -> None:
         """Announce that these regions of the model, or else any, are about to be written."""
         state = self.state
-        if model not in self.loadings:
+        if model not in self.models:
             model.saver.stop()
             state.settle(model)
             model.follow_storages()
@@ -74,14 +72,19 @@ class Write:
                 raise AssertionError(f"Another write has the {model.role} open.")
             if isinstance(before, Valid):
                 model.padding.keep_optional()
-            elif isinstance(before, Discarded):
-                self._other_digests[model] = model.other_digests()
-            self.loadings[model] = model.layers.loading(in_place)
             state.become(model, Writing(before, {}))
-        elif not in_place:
-            self.loadings[model] = model.layers.loading(in_place)
+            self.models.append(model)
         writing = self.writing(model)
         state.become(model, Writing(writing.before, merged(writing.written, regions)))
+
+    def load(self, model: Model, regions: Regions | None, *, in_place: bool = True) -> Loading:
+        """Do as `open`, for a write by the model's own code."""
+        self.open(model, {})
+        if model not in self.loadings and isinstance(self.writing(model).before, Discarded):
+            self._other_digests[model] = model.other_digests()
+        if model not in self.loadings or not in_place:
+            self.loadings[model] = model.layers.loading(in_place)
+        self.open(model, regions)
         return self.loadings[model]
 
     def writing(self, model: Model) -> Writing:
@@ -89,34 +92,43 @@ class Write:
             raise AssertionError(f"The {model.role} is not open for writing.")
         return weights
 
-    def derive(self, model: Model) -> None:
-        """Bring what vLLM derives from an open model's parameters up to date with their bytes."""
+    def derive(self, model: Model, stale: Collection[str]) -> None:
+        """Bring what vLLM derives from an open model's parameters up to date with their bytes.
+
+        The layers of the `stale` parameters are processed again, which must not change them.
+        """
+        self.load(model, None)
         loading = self.loadings[model] = model.layers.loading(in_place=True)
-        loading.open(())
+        loading.open(stale)
         loading.finish()
 
     def digests(self) -> dict[Model, torch.Tensor]:
-        return self.step(lambda: {model: model.live_digests() for model in self.loadings})
+        return self.step(lambda: {model: model.live_digests() for model in self.models})
 
     def commit(self, outcome: Callable[[Model], Weights] = lambda _: Valid()) -> None:
         self.step(self._give_back_room)
-        for model in self.loadings:
+        for model in self.models:
             self.state.become(model, outcome(model))
-        self.loadings = {}
+        self.models, self.loadings = [], {}
 
     def abort(self, error: str) -> None:
         """End the write on this rank. It may be called twice, and it never raises."""
-        loadings, self.loadings = self.loadings, {}
-        _tidy(self.engine.end_transfer)
-        for model, loading in loadings.items():
+        models, loadings, self.models, self.loadings = self.models, self.loadings, [], {}
+        for model in models:
             # Until the layers are back in order, nothing else is known of the weights.
-            left = _tidy(partial(self._abandon, model, loading, error))
+            left = tidy(partial(self._abandon, model, loadings.get(model), error))
             self.state.become(model, left or Damaged(error))
-        _tidy(self._give_back_room)
-        _tidy(self.state.mark)
+        tidy(self._give_back_room)
+        tidy(self.state.mark)
 
-    def _abandon(self, model: Model, loading: Loading, error: str) -> Weights:
-        loading.abandon()
+    def _run(self, action: Callable[[], T]) -> T:
+        self.state.check_mapped()
+        with self.engine.writing():
+            return action()
+
+    def _abandon(self, model: Model, loading: Loading | None, error: str) -> Weights:
+        if loading:
+            loading.abandon()
         writing = self.writing(model)
         before, written = writing.before, writing.written
         if written == {}:
@@ -127,7 +139,7 @@ class Write:
                 before.snapshot
                 and before.snapshot.storages is model.storages
                 and not model.layers.hides_weights
-                and torch.equal(self._other_digests[model], model.other_digests())
+                and (not loading or torch.equal(self._other_digests[model], model.other_digests()))
             )
             return replace(
                 before, snapshot=before.snapshot if is_enough else None, marks=None, error=error
@@ -142,7 +154,8 @@ class Write:
             room.close()
 
 
-def _tidy(action: Callable[[], T]) -> T | None:
+def tidy(action: Callable[[], T]) -> T | None:
+    """Clear up after a failure. A second failure is only logged, so that it hides nothing."""
     try:
         return action()
     except (Exception, KeyboardInterrupt):

@@ -115,8 +115,10 @@ impl Catalog {
     }
 
     fn check_index(&self, owners: &HashMap<String, usize>) -> Result<()> {
-        let held = |name| self.tensors.binary_search_by(|t| t.name.cmp(name)).is_ok();
-        let Some((name, &owner)) = owners.iter().filter(|(name, _)| !held(*name)).min() else {
+        let held = |name: &String| self.tensors.binary_search_by(|t| t.name.cmp(name)).is_ok();
+        // Savers leave a tied head out of the shards. A model that needs its own says so later.
+        let is_lacking = |name: &String| !name.ends_with("lm_head.weight") && !held(name);
+        let Some((name, &owner)) = owners.iter().filter(|(name, _)| is_lacking(name)).min() else {
             return Ok(());
         };
         let file = self.files.get(owner).ok_or(Error::Argument(format!("no shard {owner}")))?;
