@@ -4,6 +4,7 @@ import torch
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.model_executor.utils import replace_parameter
 
 
 class Transposed(UnquantizedLinearMethod):
@@ -26,6 +27,16 @@ class Flipped(UnquantizedLinearMethod):
 
     def apply(self, layer, x, bias=None):
         return x @ layer.weight.flip(0).t()
+
+
+class Viewed(UnquantizedLinearMethod):
+    """Transposes the weight as a view, which vLLM's direct mode undoes for as long as it loads."""
+
+    def process_weights_after_loading(self, layer):
+        replace_parameter(layer, "weight", layer.weight.data.t())
+
+    def apply(self, layer, x, bias=None):
+        return x @ layer.weight
 
 
 @register_quantization_config("repacking")
@@ -52,3 +63,12 @@ class Repacking(QuantizationConfig):
         if isinstance(layer, LinearBase):
             return Transposed() if ".mlp." in prefix else Flipped()
         return None
+
+
+@register_quantization_config("viewing")
+class Viewing(Repacking):
+    def get_name(self):
+        return "viewing"
+
+    def get_quant_method(self, layer, prefix):
+        return Viewed() if isinstance(layer, LinearBase) else None

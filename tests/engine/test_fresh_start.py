@@ -108,8 +108,8 @@ def test_a_connector_that_cannot_tell_weights_apart_is_given_no_new_ones(start, 
     assert engine.reload()["verified"] and not engine.changed()
 
 
-@on("fmt-repacked")
-def test_a_reload_mends_a_load_of_vllms_own_that_stopped_half_way(engine):
+def test_a_reload_mends_a_load_of_vllms_own_that_stopped_half_way(start):
+    engine = start(Setup("dense", "format", {"quantization": "viewing"}))
     with pytest.raises(ChildError, match="the trainer has gone"):
         engine.rpc("reload_some", str(engine.other / "target" / engine.shard.name), 6)
     engine.reload()

@@ -43,9 +43,9 @@ def _resaved(folder, dtype="auto"):
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
         (folder / SHARD).unlink()
         model.save_pretrained(folder)
-    tokenizer.pad_token = "0"
-    tokenizer(["1", "1 2"], padding=True, truncation=True, max_length=9)
-    tokenizer.pad_token = None
+    # A trainer's last batch leaves these behind.
+    tokenizer.backend_tokenizer.enable_padding()
+    tokenizer.backend_tokenizer.enable_truncation(9)
     tokenizer.save_pretrained(folder)
 
 
