@@ -311,3 +311,10 @@ def test_prune_removes_one_runs_saves_or_only_says_so(start, folder, capsys):
     assert (main([*prune, "--run", "c"]), main([*prune, "--run", "a"])) == (1, 0)
     assert start(start_from="latest").serves(2, TRAINED)
     assert len(images(folder)) == len(list(folder.glob("*.record"))) == 2
+
+
+def test_an_unnamed_run_whose_changes_were_never_saved_is_no_reason_to_take_an_older_one(start):
+    train(start(), 1)
+    train(start(restore=Restore.UNCHANGED), 2)
+    with pytest.raises(Error, match="run_name"):
+        start(start_from="latest")
