@@ -98,6 +98,7 @@ class Report(TypedDict, total=False):
     tied_shape: list[int] | None
     prefixes: list[str]
     can_split: bool
+    is_open: bool
     reader: str
     has_opened: bool
     on_gpu: bool

@@ -221,6 +221,7 @@ class Engine(LLM):
             if drafter and (drafter != "last" or place == ranks - 1):
                 home = folder / "drafter" if drafter == "apart" else self.folder
                 rank.modules.append(model.Module(rank, home, rank.modules[0]))
+            rank.has_own_caller = launched
             if prepare:
                 prepare(rank)
             self.ranks.append(rank)

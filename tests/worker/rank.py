@@ -58,6 +58,7 @@ class Rank:
     """The `Engine` of `worker/engine.py`."""
 
     tied_shape, can_sleep, has_connector, unsalted = SHAPE, True, False, None
+    has_own_caller, gathers = False, 0
 
     def __init__(self, number, rank, layout, groups, folder, is_mtp, module=Module):
         self.number, self.rank, self.layout, self._groups = number, rank, layout, groups
@@ -90,6 +91,7 @@ class Rank:
         self.hit(call)
 
     def gather(self, value, across_engines):
+        self.gathers += 1
         values = self._groups[0].gather(self.rank, [value])
         return self._groups[1].gather(self.number, values) if across_engines else values
 

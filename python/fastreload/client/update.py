@@ -15,6 +15,7 @@ from fastreload.engine.caller import offline_engine
 from fastreload.errors import WakeError, sentence
 from fastreload.reports import Report
 from fastreload.restore import shared
+from fastreload.worker.update import BATCHES, Step
 
 
 def update(llm: Any, weights: Weights | None = None, *, draft: Weights | None = None) -> Report:
@@ -93,9 +94,9 @@ def _steps(llm: Any, engine: Any, sources: list[Source], mode: str) -> Steps:
         except GeneratorExit:
             raise
         except BaseException as error:
-            # A step that fails ends the update, but only in the engine where it failed.
+            # A step that fails ends the update only in its own engine, and a batch ends it in none.
             failed = isinstance(error, WakeError) and error.report
-            if not failed or any(rank["ok"] for rank in failed["ranks"]):
+            if not failed or any(rank["ok"] or "is_open" in rank for rank in failed["ranks"]):
                 with suppress(WakeError):
                     yield from step("abort", error=sentence(error))
             if has_paused:
@@ -138,4 +139,5 @@ def _send(step: transport.Step, source: Opened, begun: Report) -> Steps:
 
 
 def _step(llm: Any, caller: list[str], step: str, **arguments: Any) -> Steps:
-    return call(llm, "_fastreload_update", step=step, caller=caller, **arguments)
+    method = "_fastreload_batch" if Step(step) in BATCHES else "_fastreload_update"
+    return call(llm, method, step=step, caller=caller, **arguments)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from fastreload import device as devices
-from fastreload.engine import caches, caller, internals, sharing
+from fastreload.engine import caches, caller, gathering, internals, sharing
 from fastreload.engine.internals import parallel_state
 from fastreload.engine.loader import limits_of
 from fastreload.options import Options
@@ -106,12 +106,6 @@ def execute_model(stock: Stock, worker: Any, scheduler_output: Any) -> Any:
     return stock(scheduler_output)
 
 
-def groups() -> list[Any]:
-    """Return the process groups that make up one engine."""
-    tensor, pipeline = parallel_state.get_tp_group(), parallel_state.get_pp_group()
-    return [tensor, parallel_state.get_pcp_group(), pipeline]
-
-
 class Adapter:
     """The `Engine` of `worker/engine.py`, over one of vLLM's workers."""
 
@@ -124,6 +118,7 @@ class Adapter:
         parallel_config, model_config = worker.parallel_config, worker.model_config
         self.number: int = parallel_config.data_parallel_index
         self.rank: int = worker.rank
+        self.has_own_caller = parallel_config.distributed_executor_backend == "external_launcher"
         self.can_sleep: bool = model_config.enable_sleep_mode
         self.layout: Mapping[str, int] = {
             "tensor": parallel_config.tensor_parallel_size,
@@ -143,14 +138,7 @@ class Adapter:
             self.tied_shape = model_config.get_vocab_size(), model_config.get_hidden_size()
 
     def gather(self, value: T, across_engines: bool) -> list[T]:
-        values = [value]
-        # Only an MoE model's data-parallel engines have a group of more than one.
-        for group in groups() + [parallel_state.get_dp_group()] * across_engines:
-            if group.world_size > 1:
-                lists: list[list[T]] = [[] for _ in range(group.world_size)]
-                torch.distributed.all_gather_object(lists, values, group=group.cpu_group)
-                values = [value for theirs in lists for value in theirs]
-        return values
+        return gathering.gather(value, across_engines)
 
     def sleep(self, level: int) -> None:
         self._stock_sleep(level)

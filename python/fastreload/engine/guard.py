@@ -25,7 +25,7 @@ OBSERVE = "_fastreload_observe"
 _WRITERS = (
     *("fastreload_reload", "_fastreload_update", "_fastreload_wake", "reload_weights"),
     *("start_weight_update", "start_draft_weight_update", "update_weights", "finish_weight_update"),
-    "_fastreload_roll_out",
+    *("_fastreload_roll_out", "_fastreload_batch"),
 )
 #: The memory that each of vLLM's own worker methods would touch. vLLM checks for none of it.
 _TOUCHED = dict.fromkeys(NEED_WEIGHTS.split(), frozenset({WEIGHTS}))
@@ -124,9 +124,10 @@ def collective_rpc(stock: Stock, core: Any, method: Any, *args: Any, **kwargs: A
         try:
             return stock(core, method, *args, **kwargs)
         finally:
-            caches.follow_weights(core)
-            _follow_weights(core)
-            _follow_statuses(core.model_executor)
+            if not (method == "_fastreload_batch" and core.is_scheduler_paused()):
+                caches.follow_weights(core)
+                _follow_weights(core)
+                _follow_statuses(core.model_executor)
 
     if method == OBSERVE:
         return [_observe(core, *args, **kwargs)]

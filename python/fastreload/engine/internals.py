@@ -120,7 +120,7 @@ ATTRIBUTES = {
     "layerwise": "_get_original_loader get_layerwise_info",
     "lifecycle": "finish_reload start_reload",
     "lm_head": "restore_quantized_lm_heads share_source_lm_heads",
-    "parallel_state": "get_dp_group get_pcp_group get_pp_group get_tp_group",
+    "parallel_state": "get_dp_group get_pcp_group get_pp_group get_tp_group get_world_group",
     "plugins": "load_endpoint_plugins",
     # Those of the CPU platform.
     "CompilationMode": "NONE",

@@ -12,7 +12,17 @@ from functools import cache, wraps
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from fastreload.engine import adapter, caches, frontend, guard, internals, sharing, startup, switch
+from fastreload.engine import (
+    adapter,
+    caches,
+    frontend,
+    gathering,
+    guard,
+    internals,
+    sharing,
+    startup,
+    switch,
+)
 from fastreload.errors import WakeError
 from fastreload.worker.extension import METHODS, WorkerExtension
 from fastreload.worker.ranks import Agreed
@@ -46,7 +56,7 @@ def _init_device(stock: adapter.Stock, wrapper: Any) -> None:
     # vLLM stops reading replies at the first exception, so only the last rank may raise.
     # Under an external launcher, each rank has a caller of its own.
     is_launched = worker.parallel_config.distributed_executor_backend == "external_launcher"
-    is_last = all(group.is_last_rank for group in adapter.groups())
+    is_last = all(group.is_last_rank for group in gathering.groups())
     patch_worker(worker, may_raise=is_launched or is_last)
     # vLLM warns that a reload will forget the drafter, which is not true of this engine.
     internals.gpu_worker.logger.addFilter(

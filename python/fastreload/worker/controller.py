@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple, TypeVar
 
 from fastreload.device import Device
 from fastreload.errors import RELOAD, WakeError, sentence
@@ -17,9 +18,21 @@ from fastreload.worker.model import Model
 from fastreload.worker.ranks import Agreed, Ranks
 from fastreload.worker.recorder import Outcome, Recorder
 from fastreload.worker.saves import Saves
-from fastreload.worker.state import Discarded, Incomplete, State, Valid
+from fastreload.worker.state import BUSY, Discarded, Incomplete, State, Valid
 from fastreload.worker.version import Version
 from fastreload.worker.write import Write
+
+T = TypeVar("T")
+
+
+class _Need(NamedTuple):
+    """What a wake has to put back."""
+
+    #: This rank's versions, and whether any rank has one.
+    versions: list[Version]
+    is_any: bool
+    #: Whether every model on every rank is valid once those have been replayed.
+    is_all: bool
 
 
 class Controller:
@@ -39,6 +52,8 @@ class Controller:
         self.restored = self.saves.roles
         self.dummies = Dummies(engine, self.state, self.models)
         self._first_digests: list[str] = []
+        #: Whether a wake has shown all ranks that they may serve, and no other call has begun.
+        self._is_ready = False
 
     def finish_starting(self) -> None:
         """Call it once the models hold the weights that they begin to serve with."""
@@ -60,6 +75,7 @@ class Controller:
 
     def begin(self, *call: object) -> None:
         """Start any call but a query. An update whose caller has gone is ended first."""
+        self._is_ready = False
         self.ranks.together(self.state.settle, call=call)
         operation = self.state.operation
         if operation and any(self.ranks.gather(operation.is_abandoned())):
@@ -70,7 +86,7 @@ class Controller:
         start, was_mapped = time.perf_counter(), self.state.is_mapped
         level = 2 if self.options.always_level2 else level
         try:
-            together(lambda: self._begin_sleep(level))
+            self.ranks.with_engines(lambda: self._begin_sleep(level), across_engines)
             saved = self.saves.save(across_engines=across_engines) if level == 2 else {}
             together(lambda: self._unmap(level, saved))
         except BaseException as error:
@@ -81,24 +97,36 @@ class Controller:
             self.recorder.count("sleep", level, time.perf_counter() - start)
 
     def wake_up(self, tags: Collection[str] | None) -> None:
-        """Do what vLLM's `wake_up` asks. Waking the weights alone leaves the engine paused."""
-        waking, state = frozenset(tags or TAGS), self.state
-        # Engines that run each other's tokens resume together, or not at all.
-        # Only what they change together may decide this, and one may have mapped its weights.
+        """Do what vLLM's `wake_up` asks. Waking the weights alone leaves the engine paused.
+
+        The ranks agree three times: the weights are mapped, their bytes are right, and all resume.
+        """
+        waking, state, ranks = frozenset(tags or TAGS), self.state, self.ranks
+        call, is_resuming = ("wake_up", sorted(waking)), state.memory.tags <= waking
+        # The data-parallel engines of an MoE model share experts, so a call that can resume
+        # serving needs the agreement of all. One of them may already have mapped its weights.
         is_wide = KV_CACHE in waking or KV_CACHE not in state.memory.tags
-        together = partial(self.ranks.together, across_engines=is_wide)
-        together(lambda: self.begin("wake_up", sorted(waking)))
-        is_resuming = any(self.ranks.gather(state.memory.tags <= waking, across_engines=is_wide))
-        if WEIGHTS in waking:
-            together(self.map_weights)
-        if is_resuming:
-            together(self._get_ready)
-            together(self._advise)
-        elif WEIGHTS in waking:
-            # This does not fail the call, since a reload may follow.
-            self.try_to_restore(self.restored)
-        if rest := waking - {WEIGHTS}:
-            self._map(rest, across_engines=is_wide)
+        if is_wide and self.engine.layout["data"] > 1:
+            is_resuming = any(ranks.vote(lambda: is_resuming, call=call, across_engines=True))
+        is_first_serving = is_resuming and state.memory.level == 2
+
+        def wake_weights() -> None:
+            is_restoring = is_resuming or WEIGHTS in waking
+            roles = self.restored if is_restoring else set()
+            if not (is_resuming and self._is_ready):
+                need = self._begin_wake(call, waking & {WEIGHTS}, roles, needs_idle=is_resuming)
+                # A failure here does not fail the call, since a reload may follow.
+                with suppress(Agreed):
+                    self._finish_wake(need, mark=is_restoring)
+            if is_resuming:
+                self._check_ready()
+            if is_first_serving:
+                self.dummies.warn_of_unwritten()
+
+        ranks.with_engines(wake_weights, is_wide)
+        if is_resuming or KV_CACHE in waking:
+            advise = self.saves.warn_if_wasted if is_first_serving else lambda: None
+            self._map(waking - {WEIGHTS}, advise, call, across_engines=is_wide)
         if is_resuming:
             self.saves.prepare()
 
@@ -106,24 +134,25 @@ class Controller:
         """Raise unless the weights may serve."""
 
         def check() -> None:
-            self.begin("resume")
-            self._get_ready()
+            if not self._is_ready:
+                need = self._begin_wake(("resume",), frozenset(), self.restored, needs_idle=True)
+                with suppress(Agreed):
+                    self._finish_wake(need, mark=True)
+                self._check_ready()
+            self._is_ready = False
             if self.engine.has_connector:
                 self.ranks.together(self._notice_writes)
 
-        self.ranks.together(check, across_engines=True)
+        self.ranks.with_engines(check)
 
     def wake_all(self) -> Report:
         """Bring back every model as it was, for `fastreload.wake`. The engine stays paused."""
-        self.begin("wake")
-        self.ranks.together(self._check_nothing_lost)
-        self.map_weights()
-        try:
-            report = self._restore(set(Role))
-        finally:
-            self.ranks.together(self.state.mark)
-        self.ranks.together(self.state.check_valid)
-        return report or self.recorder.describe(Outcome(), 0.0)
+        tags, roles = frozenset({WEIGHTS}), set(Role)
+        need = self._begin_wake(("wake",), tags, roles, needs_idle=True, check=self._check_not_lost)
+        self._finish_wake(need, mark=True)
+        self._check_ready()
+        last = self.recorder.last if need.is_any else None
+        return last or self.recorder.describe(Outcome(), 0.0)
 
     def discard(self, tags: Collection[str], stock: Callable[[], None]) -> None:
         """Follow vLLM when it frees the KV cache alone."""
@@ -133,51 +162,91 @@ class Controller:
 
     def map_weights(self) -> None:
         if not self.state.is_mapped:
-            self._map(frozenset({WEIGHTS}), across_engines=False)
+            self._map(frozenset({WEIGHTS}), lambda: None)
 
     def try_to_sleep(self, level: int) -> None:
         """Give back memory that was woken in vain. The recorder logs a failure."""
         with suppress(Agreed):
             self.sleep(level, across_engines=False)
 
-    def try_to_restore(self, roles: set[Role], *, mark: bool = True) -> None:
+    def try_to_restore(self, roles: set[Role]) -> None:
         """Restore what can be. The recorder logs a failure, and the state keeps its cause."""
+        with suppress(Agreed):
+            self._restore(self._find_need(frozenset(), roles, lambda: None))
+
+    def _begin_wake(
+        self,
+        call: tuple[object, ...],
+        tags: frozenset[str],
+        roles: set[Role],
+        *,
+        needs_idle: bool,
+        check: Callable[[], None] = lambda: None,
+    ) -> _Need:
+        """Do as `begin`, map these tags, and say what `roles` need, all in one agreement."""
+        self._is_ready = False
+        if self.state.operation:
+            self.begin(*call)
+        if self.state.operation and needs_idle:
+            raise Agreed(BUSY)
+        return self._find_need(tags, roles, check, call)
+
+    def _find_need(
+        self, tags: frozenset[str], roles: set[Role], check: Callable[[], None], call: object = None
+    ) -> _Need:
+        state, versions = self.state, list[Version]()
+        will_be_mapped = state.is_mapped or WEIGHTS in tags
+
+        def look() -> tuple[bool, bool]:
+            state.settle()
+            check()
+            is_all = will_be_mapped and not state.operation
+            for model in self.models:
+                weights = state[model]
+                if will_be_mapped and model.role in roles and isinstance(weights, Discarded):
+                    versions.append(version.of_sleep(model, weights))
+                    is_all &= not weights.changes
+                else:
+                    is_all &= isinstance(weights, Valid)
+            return bool(versions), is_all
+
+        some, every = zip(*self._map(tags, look, call), strict=True)
+        return _Need(versions, any(some), all(every))
+
+    def _finish_wake(self, need: _Need, *, mark: bool) -> None:
+        """With `mark`, weights that are not back get marks, so that a trainer's writes show."""
         try:
-            with suppress(Agreed):
-                self._restore(roles)
+            self._is_ready = self._restore(need) and need.is_all
         finally:
-            if mark:
+            if mark and not self._is_ready:
                 self.ranks.together(self.state.mark)
 
-    def _restore(self, roles: set[Role]) -> Report | None:
-        """Bring back what the sleep discarded, except what someone has written since."""
-        state = self.state
-        wanted = {
-            m: w for m in self.models if m.role in roles and isinstance(w := state[m], Discarded)
-        }
-        if not (state.is_mapped and self.ranks.union(model.role for model in wanted)):
-            return None
+    def _restore(self, need: _Need) -> bool:
+        """Bring back what the sleep discarded, and return whether a replay was enough."""
+        if not need.is_any:
+            return True
+        state, wanted = self.state, [each.model for each in need.versions]
         with self.recorder.recording("wake") as outcome:
-            versions = self.ranks.together(lambda: [version.of_sleep(*w) for w in wanted.items()])
-            replayed = load.make_live(versions, Write(self.engine, state))
+            replayed = load.make_live(need.versions, Write(self.engine, state))
             if replayed.verified:
                 outcome.add(replayed)
             else:
-                outcome.add(self._load_again(list(wanted)))
+                outcome.add(self._load_again(wanted))
                 outcome.bytes_read += replayed.bytes_read
                 # The rest wait for a trainer, which is no failure of the wake.
                 whole = [model for model in wanted if not isinstance(state[model], Incomplete)]
                 self.ranks.together(lambda: state.check_valid(whole))
-        return self.recorder.last
+        return replayed.verified
+
+    def _check_ready(self) -> None:
+        if not self._is_ready:
+            self.ranks.together(self.state.check_valid)
+            self._is_ready = True
 
     def _begin_sleep(self, level: int) -> None:
         self.begin("sleep", level)
-        self.ranks.together(self.state.check_idle)
-
-    def _advise(self) -> None:
-        if self.state.memory.level == 2:
-            self.dummies.warn_of_unwritten()
-            self.saves.warn_if_wasted()
+        if self.state.operation:
+            raise Agreed(BUSY)
 
     def _unmap(self, level: int, saved: dict[Model, Discarded]) -> None:
         memory = self.state.memory
@@ -189,25 +258,32 @@ class Controller:
         elif memory.is_partial or memory.tags != TAGS:
             self.engine.sleep(memory.level or level)
 
-    def _map(self, tags: frozenset[str], *, across_engines: bool) -> None:
+    def _map(
+        self,
+        tags: frozenset[str],
+        first: Callable[[], T],
+        call: object = None,
+        *,
+        across_engines: bool = False,
+    ) -> list[T]:
+        """Run `first` and then map these tags, in one agreement. Return each rank's result."""
         asleep = self.state.memory.tags
 
-        def wake_up() -> None:
+        def wake_up() -> T:
+            result = first()
             if tags & asleep:
+                self.state.set_tags(asleep, is_partial=True)
                 self.engine.wake_up(sorted(tags & asleep))
+            return result
 
-        self.state.set_tags(asleep, is_partial=True)
         try:
-            self.ranks.together(wake_up, across_engines=across_engines)
+            results = self.ranks.vote(wake_up, call=call, across_engines=across_engines)
         except BaseException as error:
             self.recorder.count_failure("wake", sentence(error))
             raise
-        self.state.set_tags(asleep - tags)
-
-    def _get_ready(self) -> None:
-        self.ranks.together(self.state.check_idle)
-        self.try_to_restore(self.restored)
-        self.ranks.together(self.state.check_valid)
+        if tags & asleep:
+            self.state.set_tags(asleep - tags)
+        return results
 
     def _notice_writes(self) -> None:
         """A connector's blocks outlive a sleep, in which a trainer may have written the weights."""
@@ -263,8 +339,7 @@ class Controller:
         )
         return model.is_updated or not is_known
 
-    def _check_nothing_lost(self) -> None:
-        self.state.check_idle()
+    def _check_not_lost(self) -> None:
         for model in filter(self.state.is_lost, self.models):
             raise WakeError(
                 f"The sleep discarded an update to the {model.role}, which a wake would undo; "

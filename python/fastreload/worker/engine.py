@@ -88,6 +88,8 @@ class Engine(Protocol):
     layout: Mapping[str, int]
     modules: list[Module]
     can_sleep: bool
+    #: Whether each rank has a caller of its own, as under an external launcher.
+    has_own_caller: bool
     #: Whether the drafter's weights lie in the target's checkpoint.
     is_mtp: bool
     #: The embedding's shape in a checkpoint, if the head is tied to it.

@@ -70,6 +70,9 @@ class WorkerExtension:
     def _fastreload_update(self, step: str, caller: list[str], **arguments: Any) -> Report:
         return update.take(self._fastreload, update.Step(step), caller, arguments)
 
+    #: The same, under a name by which the engine's core knows that no weights become live.
+    _fastreload_batch = _fastreload_update
+
     def _fastreload_resume(self) -> str | None:
         """Say why the scheduler must not resume."""
         try:

@@ -29,11 +29,14 @@ def find(engine: Engine, model: Model | None, name: Name | None, *, asks_hub: bo
     """
     ranks, origin = Ranks(engine), model.origin if model else None
 
-    def look() -> Path | None:
-        return origin.find(name or origin.name, asks_hub=asks_hub) if origin else None
+    own: Path | None = None
 
-    own = ranks.together(look)
-    first = next(place for place in ranks.gather(own) if place)
+    def look() -> Path | None:
+        nonlocal own
+        own = origin.find(name or origin.name, asks_hub=asks_hub) if origin else None
+        return own
+
+    first = next(place for place in ranks.vote(look) if place)
     return first if own is None or first.exists() else own
 
 

@@ -32,6 +32,12 @@ class Ranks:
         """Run `step` on each of this rank's items, as one step of `together`."""
         self.together(lambda: list(map(step, items)))
 
+    def with_engines(self, step: Callable[[], T], across_engines: bool = True) -> T:
+        """Run a step on which this engine's ranks agree by themselves, and tell the others."""
+        if across_engines and self._engine.layout["data"] > 1:
+            return self.together(step, across_engines=True)
+        return step()
+
     def together(
         self, step: Callable[[], T], *, call: object = None, across_engines: bool = False
     ) -> T:

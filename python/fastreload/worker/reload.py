@@ -34,8 +34,9 @@ def reload(
     """Do what `fastreload_reload` asks."""
     with controller.recorder.recording("reload") as outcome:
         controller.begin("reload", repr(models), repr(route), path is None, draft_path is None)
-        names = controller.ranks.together(lambda: _names(controller, models, path, draft_path))
-        controller.ranks.together(lambda: _check_route(route))
+        names = controller.ranks.together(
+            lambda: _names(controller, models, path, draft_path, route)
+        )
         if controller.engine.is_mtp and len(names) > 1 and names[Role.TARGET] and not draft_path:
             names, opened = _following(controller, None if path is None else str(path))
         else:
@@ -70,7 +71,7 @@ def roll_out(controller: Controller, place: str) -> None:
     controller.begin("roll_out")
     # A sleeper's target is about to be replaced, so only its drafter is worth restoring.
     controller.map_weights()
-    controller.try_to_restore(controller.restored - {Role.TARGET}, mark=False)
+    controller.try_to_restore(controller.restored - {Role.TARGET})
     with controller.recorder.recording("reload") as outcome:
         # An engine on another host may have the same checkpoint in another place.
         is_here = all(controller.ranks.gather(Path(place).exists()))
@@ -152,8 +153,12 @@ def _moved(controller: Controller, path: object) -> Name | None:
     return None if named == controller.models[0].origin.name else named
 
 
-def _names(controller: Controller, models: object, path: object, draft_path: object) -> Names:
+def _names(
+    controller: Controller, models: object, path: object, draft_path: object, route: object
+) -> Names:
     is_mtp = controller.engine.is_mtp
+    if route not in ("auto", "stream"):
+        raise WakeError(f'route must be "auto" or "stream", not {route!r}.')
     if models not in ("all", "target", "draft"):
         raise WakeError(f'models must be "all", "target" or "draft", not {models!r}.')
     if not all(isinstance(given, str | os.PathLike | None) for given in (path, draft_path)):
@@ -166,11 +171,6 @@ def _names(controller: Controller, models: object, path: object, draft_path: obj
     draft = (str(draft_path), None) if draft_path is not None else target if is_mtp else None
     names = {Role.TARGET: target, Role.DRAFT: draft}
     return {role: moved for role, moved in names.items() if models in (role.value, "all")}
-
-
-def _check_route(route: object) -> None:
-    if route not in ("auto", "stream"):
-        raise WakeError(f'route must be "auto" or "stream", not {route!r}.')
 
 
 def _needs_drafter(controller: Controller) -> bool:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cache
 from math import prod
 
@@ -16,7 +16,6 @@ from fastreload.worker.controller import Controller
 from fastreload.worker.engine import Role
 from fastreload.worker.model import Model
 from fastreload.worker.opening import is_tied
-from fastreload.worker.ranks import Agreed
 from fastreload.worker.validator import is_castable
 
 logger = logging.getLogger("vllm.fastreload")
@@ -42,27 +41,69 @@ def takers(controller: Controller, role: Role) -> list[Model]:
     return [model for model in controller.models if is_shared or model.role is role]
 
 
-def route(controller: Controller, role: Role, entries: list[Entry]) -> Uses:
-    """Call it on every rank."""
-    ranks, models = controller.ranks, takers(controller, role)
-    uses = ranks.together(lambda: _uses(models, entries))
-    # Only a name that the checkpoint lacks has nothing to be compared with.
-    known: Collection[str] = models[0].validator.entries if models else {e.name for e in entries}
-    if models and role is Role.DRAFT and controller.engine.is_mtp:
-        known = models[0].validator.read_names
-    unknown = {n: entry for n, entry in enumerate(entries) if entry.name not in known}
-    own = ranks.together(lambda: {e.name: _taken(e, n, uses) for n, e in unknown.items()})
-    taken: Counter[str] = sum(map(Counter, ranks.gather(own)), Counter())
-    ranks.together(lambda: _check_unknown(controller, role, unknown.values(), taken))
-    for used in uses.values() if role is Role.DRAFT else ():
+def uses(controller: Controller, role: Role, entries: list[Entry]) -> Uses:
+    """Return what this rank's models do with the tensors, or raise if one does not fit."""
+    found = _uses(takers(controller, role), entries)
+    for used in found.values() if role is Role.DRAFT else ():
         for number, entry in enumerate(entries):
             if entry.name.endswith(_BORROWED) and not (number in used and used[number].writes):
                 _warn_of_borrowed(entry.name)
-    return uses
+    return found
+
+
+class Router:
+    """Judges tensors whose names no checkpoint has, which takes all ranks. Make it on all."""
+
+    def __init__(self, controller: Controller) -> None:
+        self._controller, self._ranks = controller, controller.ranks
+        #: The tensors that the ranks have judged, by name, type and shape.
+        self._admitted: dict[Role, set[tuple[object, ...]]] = {role: set() for role in Role}
+        keys = {role: shared.key(sorted(names)) for role in Role if (names := self._known(role))}
+        own = [model.validator.sources_of(model.processed_anew) for model in controller.models]
+        votes, needs = zip(*self._ranks.gather((keys, set().union(*own))), strict=True)
+        #: The roles of which every rank has a model, from a checkpoint with the same names.
+        self._alike = {role for role in keys if all(v.get(role) == keys[role] for v in votes)}
+        #: The tensors that go, on some rank, to a layer whose processing needs room.
+        self.needing_room: set[str] = set().union(*needs)
+
+    def knows(self, role: Role, entries: list[Entry]) -> bool:
+        """Whether each rank can judge these by itself. All ranks give the same answer."""
+        known = (self._known(role) if role in self._alike else None) or ()
+        return all(e.name in known or e[:3] in self._admitted[role] for e in entries)
+
+    def admit(
+        self, role: Role, given: list[Entry], is_put_off: Callable[[Entry], bool] = lambda _: False
+    ) -> Uses:
+        """Do as `uses` on every rank, and raise on all if the ranks leave some tensor unused."""
+        controller, known, found = self._controller, self._known(role), Uses()
+        # Only a name that the checkpoint lacks has nothing to be compared with.
+        unknown: dict[int, Entry] = {}
+
+        def count() -> tuple[Counter[str], set[str]]:
+            entries = [entry for entry in given if not is_put_off(entry)]
+            found.update(uses(controller, role, entries))
+            if known is not None:
+                unknown.update((n, e) for n, e in enumerate(entries) if e.name not in known)
+            taken = Counter({entry.name: _taken(entry, n, found) for n, entry in unknown.items()})
+            return taken, {entries[n].name for pair in found.items() for n in _processed(*pair)}
+
+        counts, needs = zip(*self._ranks.vote(count), strict=True)
+        taken: Counter[str] = sum(counts, Counter())
+        self.needing_room.update(*needs)
+        self._ranks.together(lambda: _check_unknown(controller, role, unknown.values(), taken))
+        self._admitted[role].update(entry[:3] for entry in given)
+        return found
+
+    def _known(self, role: Role) -> Collection[str] | None:
+        """Return the checkpoint's names for the role, or `None` if this rank has no such model."""
+        if not (models := takers(self._controller, role)):
+            return None
+        is_shared = role is Role.DRAFT and self._controller.engine.is_mtp
+        return models[0].validator.read_names if is_shared else models[0].validator.entries
 
 
 class Names:
-    """The names that an update has given. Its methods are collective."""
+    """The names that an update has given. `check_whole` is collective."""
 
     def __init__(self, controller: Controller) -> None:
         self._controller, self._ranks = controller, controller.ranks
@@ -76,8 +117,8 @@ class Names:
         if role is Role.TARGET:
             for model, names in taken.items():
                 self._used[model] |= names
-        elif twice := self._ranks.union(n for m in taken for n in taken[m] & self._used[m]):
-            raise Agreed(f"Tensor {some(sorted(twice))} is in weights and in draft; give it once.")
+        elif twice := sorted(name for m in taken for name in taken[m] & self._used[m]):
+            raise WakeError(f"Tensor {some(twice)} is in weights and in draft; give it once.")
 
     def check_whole(self, written: dict[Model, Regions], tied: Mapping[str, int]) -> None:
         """Raise if these writes would leave a layer, or the ranks, with a mixture."""
@@ -136,6 +177,11 @@ def _uses(models: list[Model], entries: list[Entry]) -> Uses:
 def _read(model: Model, entries: dict[int, Entry]) -> dict[int, Effect]:
     effects = model.validator.effects(list(entries.values()))
     return {n: e for n, e in zip(entries, effects, strict=True) if e.is_read or e.writes}
+
+
+def _processed(model: Model, used: dict[int, Effect]) -> list[int]:
+    anew = model.processed_anew
+    return [n for n, effect in used.items() if any(w.parameter in anew for w in effect.writes)]
 
 
 def _taken(entry: Entry, number: int, uses: Uses) -> int:

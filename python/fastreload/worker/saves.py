@@ -79,9 +79,13 @@ class Saves:
     def save(self, *, across_engines: bool) -> dict[Model, Discarded]:
         """Return what each model that was saved is to become. Call it on every rank."""
         together = partial(self._ranks.together, across_engines=across_engines)
-        gather = partial(self._ranks.gather, across_engines=across_engines)
-        chosen = together(self._choose)
-        votes: list[_Vote] = gather(together(lambda: self._vote(chosen)))
+        chosen = _Chosen()
+
+        def choose() -> _Vote:
+            chosen.update(self._choose())
+            return self._vote(chosen)
+
+        votes = self._ranks.vote(choose, across_engines=across_engines)
         # An engine that sleeps alone has not heard from the others.
         own = f"{self._engine.number}/"
         unheard = {p for p in self._common.members if not (across_engines or p.startswith(own))}

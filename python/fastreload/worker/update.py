@@ -45,6 +45,10 @@ class Step(Enum):
     LOAD, LOAD_ROWS, LOAD_PATH = "load", "load_rows", "load_path"
 
 
+#: The steps of which an update has many. Where the ranks have one caller, they need no agreement.
+BATCHES = (Step.CAN_SPLIT, Step.LOAD, Step.LOAD_ROWS)
+
+
 def take(controller: Controller, step: Step, caller: list[str], arguments: Any) -> Report:
     """Take one step of the update whose id is `caller`. A step that fails ends the update."""
     update, report = controller.state.operation, controller.recorder.report
@@ -55,9 +59,11 @@ def take(controller: Controller, step: Step, caller: list[str], arguments: Any) 
     try:
         update.last_heard = time.monotonic()
         # An abort meets whichever step the other ranks' callers are taking.
-        problem = arguments.get("error")
-        controller.ranks.together(lambda: _refuse(problem), call=step.value)
-        return _STEPS[step](update, **arguments) or report()
+        if step not in BATCHES or controller.engine.has_own_caller:
+            problem = update.failure or arguments.get("error")
+            controller.ranks.together(lambda: _refuse(problem), call=step.value)
+        facts = _STEPS[step](update, **arguments)
+        return report(update.failure, Report(is_open=True)) if update.failure else facts or report()
     except BaseException as error:
         update.abort(sentence(error))
         if not isinstance(error, Agreed):
@@ -109,11 +115,15 @@ class Update:
         #: Those that have not been loaded to their end. Tensors that arrive are the first one's.
         self._sources: list[_Source] = []
         self._shared: Any = None
-        self._names = routing.Names(controller)
+        self._names, self._router = routing.Names(controller), routing.Router(controller)
         #: The tensors that are kept for the end of their source.
         self._joint: list[tuple[Entry, torch.Tensor]] = []
         #: If the one source is a whole checkpoint, this rank's models that take it.
         self._whole: dict[Model, Catalog] | None = None
+        #: Whether all ranks have borrowed room for layers that are processed anew.
+        self._has_room = False
+        #: Why a batch failed on this rank. The next step that is no batch tells the others.
+        self.failure: str | None = None
 
     def is_abandoned(self) -> bool:
         if self._was_seen:
@@ -149,7 +159,8 @@ class Update:
     def next(self) -> None:
         """End the first source."""
         if not self._sources[0].catalog:
-            self._load(self._joint, is_last=True)
+            self._admit([entry for entry, _ in self._joint], is_batch=False)
+            self._write.step(lambda: self._load(self._joint, is_last=True))
         self._joint, self._sources = [], self._sources[1:]
 
     def attach(self, address: list[str], handles: dict[str, Any] | None = None) -> Report:
@@ -167,21 +178,27 @@ class Update:
         """Take the tensors themselves from this process, or else from the shared memory."""
         known = _entries(entries)
 
-        def sort() -> list[tuple[Entry, torch.Tensor]]:
+        def load() -> None:
             given = zip(known, tensors or [self._in_shared(e, on_gpu) for e in known], strict=True)
             pairs = [(entry, tensor, self._is_joint(entry)) for entry, tensor in given]
             self._joint += [(e, t.to("cpu", copy=True)) for e, t, is_joint in pairs if is_joint]
-            return [(entry, tensor) for entry, tensor, is_joint in pairs if not is_joint]
+            self._load([(entry, tensor) for entry, tensor, is_joint in pairs if not is_joint])
 
-        self._load(self._ranks.together(sort))
+        self._take_batch(known, load)
         self._outcome.bytes_read += sum(entry.nbytes for entry in known)
 
     def can_split(self, entry: Listed) -> Report:
         [known] = _entries([entry])
-        is_joint = self._ranks.together(lambda: self._is_joint(known))
-        uses = self._route([] if is_joint else [known]).items()
-        can = all(rows.can_split(u[0], known.shape, m.layers.in_place) for m, u in uses if u)
-        return self._controller.recorder.report(None, Report(can_split=can and not is_joint))
+        facts = Report()
+
+        def look() -> None:
+            is_joint = self._is_joint(known)
+            uses = self._uses([] if is_joint else [known]).items()
+            can = all(rows.can_split(u[0], known.shape, m.layers.in_place) for m, u in uses if u)
+            facts["can_split"] = can and not is_joint
+
+        self._take_batch([known], look)
+        return self._controller.recorder.report(None, facts)
 
     def load_rows(self, entry: Listed, part: Listed, first: int, on_gpu: bool = False) -> None:
         """`part` is the rows of `entry` from `first` on."""
@@ -190,7 +207,7 @@ class Update:
         def write(model: Model, _: Loading, used: Used) -> None:
             rows.write(used[0], self._in_shared(some_rows, on_gpu), first, model.layers.in_place)
 
-        self._write_all([known], write)
+        self._take_batch([known], lambda: self._write_all([known], write))
         self._outcome.bytes_read += some_rows.nbytes
 
     def load_path(self) -> None:
@@ -205,7 +222,8 @@ class Update:
                 loading.feed(pair for number, pair in enumerate(pairs) if number in used)
             self._outcome.bytes_read += feed.bytes_read
 
-        self._write_all(catalog.entries, write)
+        self._admit(catalog.entries, is_batch=False)
+        self._write.step(lambda: self._write_all(catalog.entries, write))
 
     def finish(self, tied: dict[str, int]) -> Report:
         write = self._write
@@ -267,8 +285,8 @@ class Update:
             if source.known is None:
                 unknown.update(routing.takers(controller, source.role))
                 continue
-            uses = routing.route(controller, source.role, source.known)
-            names.note(source.role, source.known, uses)
+            uses = self._router.admit(source.role, source.known)
+            ranks.together(partial(names.note, source.role, source.known, uses))
             for model, used in uses.items():
                 if used:
                     written[model] = merged(written.get(model, {}), regions(used.values())) or {}
@@ -282,7 +300,7 @@ class Update:
         if all(ranks.gather(target in unknown and is_rewritten)):
             wanted.discard(Role.TARGET)
         lost = ranks.union(model.role for model in models if self._state.is_lost(model))
-        controller.try_to_restore(wanted - lost, mark=False)
+        controller.try_to_restore(wanted - lost)
         self._check_repaired(written)
 
     def _check_repaired(self, written: dict[Model, Regions]) -> None:
@@ -303,8 +321,33 @@ class Update:
         models = routing.takers(self._controller, self._sources[0].role)
         return any(model.validator.is_joint(entry.name) for model in models)
 
-    def _route(self, entries: list[Entry]) -> routing.Uses:
-        return routing.route(self._controller, self._sources[0].role, entries)
+    def _uses(self, entries: list[Entry]) -> routing.Uses:
+        return routing.uses(self._controller, self._sources[0].role, entries)
+
+    def _admit(self, entries: list[Entry], *, is_batch: bool) -> None:
+        """Make the agreements that must come before these are written. Most batches need none."""
+        role, router = self._sources[0].role, self._router
+        # Whether all ranks are sure to have been given the same.
+        is_alike = is_batch and not self._controller.engine.has_own_caller
+        if not (is_alike and router.knows(role, entries)):
+            router.admit(role, entries, lambda entry: is_batch and self._is_joint(entry))
+        needs_room = any(entry.name in router.needing_room for entry in entries)
+        if not is_alike or (needs_room and not self._has_room):
+            self._ranks.together(lambda: self._write.borrow_room(needs_room))
+            self._has_room |= needs_room and is_alike
+
+    def _take_batch(self, entries: list[Entry], action: Callable[[], None]) -> None:
+        """A failure stays on this rank, whose report makes the caller end the update on all."""
+        self._admit(entries, is_batch=True)
+        if self._controller.engine.has_own_caller:
+            self._write.step(action)
+        elif not self.failure:
+            try:
+                self._write.run(action)
+            except (Exception, KeyboardInterrupt) as error:
+                self.failure = sentence(error)
+                if isinstance(error, KeyboardInterrupt):
+                    raise
 
     def _load(self, given: list[tuple[Entry, torch.Tensor]], *, is_last: bool = False) -> None:
         def pairs(model: Model, used: Used) -> Iterator[Pair]:
@@ -324,25 +367,19 @@ class Update:
         *,
         is_last: bool = False,
     ) -> None:
-        uses, transaction = self._route(entries), self._write
+        uses, transaction = self._uses(entries), self._write
         self._names.note(self._sources[0].role, entries, uses)
-
-        def write_all() -> None:
-            for model, used in uses.items():
-                derived, is_new = model.validator.derived, model not in transaction.loadings
-                # What the loader derives must be derived once more, from all the new tensors.
-                if not (used or (is_last and derived.writes and not is_new)):
-                    continue
-                found = regions([*used.values(), derived])
-                loading = transaction.load(model, found)
-                if is_new and to_repair(model, self._state[model]) is None:
-                    model.padding.reset(skip=model.spared)
-                loading.open(found)
-                write(model, loading, used)
-
-        needs = (model.processed_anew & regions(u.values()).keys() for model, u in uses.items())
-        self._ranks.together(lambda: transaction.borrow_room(any(needs)))
-        transaction.step(write_all)
+        for model, used in uses.items():
+            derived, is_new = model.validator.derived, model not in transaction.loadings
+            # What the loader derives must be derived once more, from all the new tensors.
+            if not (used or (is_last and derived.writes and not is_new)):
+                continue
+            found = regions([*used.values(), derived])
+            loading = transaction.load(model, found)
+            if is_new and to_repair(model, self._state[model]) is None:
+                model.padding.reset(skip=model.spared)
+            loading.open(found)
+            write(model, loading, used)
 
     def _process(self) -> None:
         for model, loading in self._write.loadings.items():

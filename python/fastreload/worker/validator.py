@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
 
 import torch
@@ -56,6 +56,12 @@ class Validator:
         if not self._first:
             return {}
         return {name: self._first.regions.get(name, {}) for name in self._layers.in_place}
+
+    def sources_of(self, parameters: Collection[str]) -> set[str]:
+        """Name the first checkpoint's tensors that may go to these parameters."""
+        if not self._first:
+            return set(self.entries if parameters else ())
+        return {name for each in parameters for name in self._first.sources.get(each, ())}
 
     def find_rearranged(self, origin: Origin) -> set[str]:
         """Call it just after the model has loaded."""

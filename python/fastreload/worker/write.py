@@ -34,13 +34,19 @@ class Write:
         self._other_digests: dict[Model, torch.Tensor] = {}
         self._room: ExitStack | None = None
 
+    def run(self, action: Callable[[], T]) -> T:
+        """Run `action` on this rank alone. The device has finished its writes when it returns."""
+        self.state.check_mapped()
+        with self.engine.writing():
+            return action()
+
     def step(self, action: Callable[[], T]) -> T:
         """Run `action` on every rank, and return this rank's result."""
-        return self.ranks.together(partial(self._run, action))
+        return self.ranks.together(partial(self.run, action))
 
     def vote(self, action: Callable[[], T]) -> list[T]:
         """Run `action` on every rank, and return every rank's result."""
-        return self.ranks.vote(partial(self._run, action))
+        return self.ranks.vote(partial(self.run, action))
 
     @contextmanager
     def or_abort(self) -> Iterator[None]:
@@ -120,11 +126,6 @@ class Write:
             self.state.become(model, left or Damaged(error))
         tidy(self._give_back_room)
         tidy(self.state.mark)
-
-    def _run(self, action: Callable[[], T]) -> T:
-        self.state.check_mapped()
-        with self.engine.writing():
-            return action()
 
     def _abandon(self, model: Model, loading: Loading | None, error: str) -> Weights:
         if loading:
