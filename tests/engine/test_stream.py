@@ -85,7 +85,7 @@ def test_another_checkpoint_replaces_both_models_and_outlasts_a_sleep(engine):
     drafter = engine.other / "drafter"
     draft_path = str(drafter) if drafter.exists() else None
     report = engine.reload(path=str(engine.other / "target"), draft_path=draft_path)
-    assert not report["verified"]
+    assert report["changed"]
     assert engine.changed() >= engine.named("proj.weight") | engine.named("proj.weight", "draft")
     switched = engine.tensors()
     engine.sleep(2)
@@ -129,7 +129,7 @@ def test_wake_refuses_files_that_changed_during_the_sleep(engine):
 @pytest.mark.parametrize("rank", [0, -1])
 def test_a_load_that_stops_half_way_on_one_rank_pauses_until_a_retry(engine, rank):
     engine.rpc("break_loading", rank % engine.ranks, 6)
-    report = engine.ask("fastreload_reload", path=str(engine.other / "target"))
+    report = engine.ask("fastreload_reload", path=str(engine.other / "target"), route="stream")
     assert "the loader broke" in report["error"]
     assert engine.status()["models"]["target"]["state"] == "failed"
     assert engine.is_sleeping()

@@ -43,8 +43,7 @@ def _resaved(folder, dtype="auto"):
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
         (folder / SHARD).unlink()
         model.save_pretrained(folder)
-    # A trainer's last batch leaves these behind.
-    tokenizer.backend_tokenizer.enable_padding()
+    # A trainer's last batch leaves this behind.
     tokenizer.backend_tokenizer.enable_truncation(9)
     tokenizer.save_pretrained(folder)
 

@@ -109,7 +109,7 @@ class Server:
         body = {"prompt": "10 11 12", "max_tokens": tokens, "temperature": 0, "stream": stream}
         return self.post("/v1/completions", json=body, stream=stream)
 
-    def metric(self, name, **labels):
+    def metric(self, name, /, **labels):
         families = text_string_to_metric_families(self.get("/metrics").text)
         samples = [sample for family in families for sample in family.samples]
         return sum(

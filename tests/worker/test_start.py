@@ -1,5 +1,6 @@
 """`start_from`."""
 
+import fcntl
 import gc
 import os
 import shutil
@@ -318,3 +319,11 @@ def test_an_unnamed_run_whose_changes_were_never_saved_is_no_reason_to_take_an_o
     train(start(restore=Restore.UNCHANGED), 2)
     with pytest.raises(Error, match="run_name"):
         start(start_from="latest")
+
+
+def test_a_rank_that_looks_at_a_record_does_not_make_its_run_seem_alive(start, folder):
+    train(start(), 1)
+    start().end()
+    with next(folder.glob(f"*{cache.RECORD}")).open() as record:
+        fcntl.flock(record, fcntl.LOCK_SH)
+        assert start(start_from="latest").serves(1, TRAINED)

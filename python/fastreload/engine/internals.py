@@ -150,7 +150,8 @@ ATTRIBUTES = {
     "is_hybrid is_moe max_model_len model model_weights quantization revision seed "
     "served_model_name sleep_mode_backend sleep_preserve_parameter_names use_mla "
     "word_embeddings_untied_by_checkpoint code_revision config_format generation_config "
-    "hf_config_path hf_overrides skip_tokenizer_init tokenizer tokenizer_mode trust_remote_code",
+    "hf_config_path hf_overrides runner_type skip_tokenizer_init tokenizer tokenizer_mode "
+    "trust_remote_code",
     "offload_config": "prefetch uva",
     "prefetch": "offload_group_size",
     "uva": "cpu_offload_gb",

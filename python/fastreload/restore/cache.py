@@ -63,10 +63,11 @@ class Save:
 class Hold:
     """Shows that a file is in use, for as long as this object lives."""
 
-    def __init__(self, path: Path) -> None:
-        file = path.open("rb")
+    def __init__(self, path: Path, *, is_sole: bool = False) -> None:
+        """Nobody shares a file that `is_sole`, so any number of processes can ask about it."""
+        file = path.open("r+b" if is_sole else "rb")
         self.release = weakref.finalize(self, _unlock, file)
-        fcntl.flock(file, fcntl.LOCK_SH)
+        fcntl.flock(file, fcntl.LOCK_EX if is_sole else fcntl.LOCK_SH)
         self.stat = os.fstat(file.fileno())
         _HOLDS.add(self)
 

@@ -4,6 +4,7 @@
 and to know of a sleep that needed no image at all. `docs/formats.md` has the format.
 """
 
+import fcntl
 import json
 import os
 import tempfile
@@ -43,7 +44,7 @@ def write(folder: Path, labels: Labels) -> cache.Hold:
                 json.dump({"version": 1, "labels": json.loads(labels.encode())}, file)
                 file.flush()
                 os.fsync(file)
-                hold = cache.Hold(Path(file.name))
+                hold = cache.Hold(Path(file.name), is_sole=True)
                 Path(file.name).replace(path)
             finally:
                 Path(file.name).unlink(missing_ok=True)
@@ -63,9 +64,19 @@ def read(folder: Path) -> list[Record]:
         try:
             with suppress(FileNotFoundError, PermissionError):
                 labels = stored.decode(_Contents, path.read_bytes()).labels
-                found.append(Record(path, labels, cache.is_in_use(path)))
+                found.append(Record(path, labels, _is_held(path)))
         except ValueError as error:
             raise CheckpointError(
                 f"{str(path)!r} is damaged ({error}); put it back, or remove it."
             ) from None
     return found
+
+
+def _is_held(path: Path) -> bool:
+    """All ranks ask at once, so each takes a lock that it shares with the others."""
+    with path.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
