@@ -2,16 +2,14 @@
 
 import argparse
 import sys
-import time
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from statistics import median
 
 import torch
 from fastreload import Checkpoint
-from fastreload.bench import machine
+from fastreload.bench import harness, machine
 from fastreload.checkpoint.files import locate
 from fastreload.cpu.allocator import Allocator
 from gpu.peers import PEERS, Read
@@ -26,15 +24,18 @@ def _ours(
     return Checkpoint(model).stream(device=device)
 
 
-def _load(read: Read, shards: list[Path], into: dict[str, torch.Tensor], mode: str) -> float:
+def _load(
+    read: Read, shards: list[Path], into: dict[str, torch.Tensor], mode: str, _: bool = False
+) -> dict[str, float]:
+    def load() -> None:
+        for name, tensor in read(list(map(str, shards)), torch.device("cpu")):
+            into[name].copy_(tensor)
+
     for tensor in into.values():
         tensor.untyped_storage().fill_(0xFF)
     machine.set_cache(shards, mode)
     machine.back_free_pages(1 << 30)
-    start = time.perf_counter()
-    for name, tensor in read(list(map(str, shards)), torch.device("cpu")):
-        into[name].copy_(tensor)
-    return time.perf_counter() - start
+    return {"load": harness.timed(load)}
 
 
 def _is_right(shards: list[Path], into: dict[str, torch.Tensor]) -> bool:
@@ -58,15 +59,12 @@ def _measure(model: Path, runs: int) -> dict[str, dict[str, list[float]]]:
             if not _is_right(shards, into):
                 sys.exit(f"{name} gave wrong tensors.")
 
-    times: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    times: dict[str, dict[str, list[float]]] = defaultdict(dict)
     for mode in ("warm", "cold"):
-        for number in range(runs):
-            print(f"{mode}, run {number + 1} of {runs}", file=sys.stderr)
-            for name, read in readers.items():
-                times[name][mode].append(_load(read, shards, into, mode))
-            way = machine.bare_read_ways(mode)[-1]
-            machine.set_cache(shards, mode)
-            times["bare read"][mode].append(machine.bare_read(shards, way, resident=True))
+        turns = {name: partial(_load, read, shards, into, mode) for name, read in readers.items()}
+        rows = {**turns, harness.LIMIT: harness.limit(shards, mode)}
+        for name, ways in harness.take_turns(rows, runs, untimed=0).items():
+            times[name][mode] = harness.best(ways)
     return times
 
 
@@ -76,13 +74,8 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=5, help="default: %(default)s")
     args = parser.parse_args()
     times = _measure(args.model, max(args.runs, 1))
-    print("| Loader | Warm, s | Ratio | Cold, s | Ratio |\n" + "|---" * 5 + "|")
-    for name, modes in times.items():
-        cells = [name]
-        for mode, seconds in modes.items():
-            cells.append(f"{median(seconds):.2f} ({min(seconds):.2f}-{max(seconds):.2f})")
-            cells.append(f"{median(seconds) / median(times[OURS][mode]):.2f}")
-        print(f"| {' | '.join(cells)} |")
+    rows = [[name, *map(harness.spread, modes.values())] for name, modes in times.items()]
+    print(harness.table(["Loader", "Warm, s", "Cold, s"], rows))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Times the host's side of a replay to a GPU beside a bare read, with copies that cost nothing.
+"""Times the host's side of a replay to a GPU beside the limit, with copies that cost nothing.
 
 It needs a C compiler and no GPU. The driver that it builds returns at once from every call.
 """
@@ -6,13 +6,12 @@ It needs a C compiler and no GPU. The driver that it builds returns at once from
 import argparse
 import subprocess
 import tempfile
-import time
+from functools import partial
 from pathlib import Path
-from statistics import median
 
 import torch
 from fastreload import _core
-from fastreload.bench import machine
+from fastreload.bench import harness, machine
 from fastreload.checkpoint.catalog import Catalog
 from fastreload.checkpoint.files import Location
 from fastreload.device import Limits
@@ -36,22 +35,21 @@ def measure(folder: Path, nbytes: int, rounds: int) -> None:
     pieces = [(e.file, e.offset, n, 0, e.nbytes, 1, 0, 0) for n, e in enumerate(entries)]
     plan = _core.Plan(catalog.core, [entry.nbytes for entry in entries], pieces)
 
-    def replay() -> float:
-        start = time.perf_counter()
-        ring.replay([(plan, [(0, entry.nbytes) for entry in entries])], limits.threads)
-        return time.perf_counter() - start
+    placed = [(plan, [(0, entry.nbytes) for entry in entries])]
+
+    def replay(cache: str, _: bool) -> dict[str, float]:
+        machine.set_cache(shards, cache)
+        return {"replay": harness.timed(lambda: ring.replay(placed, limits.threads))}
 
     print(f"{plan.nbytes / 1e9:.2f} GB, {limits.threads} threads, a ring of {ring.size >> 20} MiB")
+    rows = []
     for cache in ("warm", "cold"):
-        seconds = {way: list[float]() for way in ("ring", *machine.bare_read_ways(cache))}
-        for _ in range(rounds):
-            for way, times in seconds.items():
-                machine.set_cache(shards, cache)
-                times.append(replay() if way == "ring" else machine.bare_read(shards, way, True))
-        rates = {way: plan.nbytes / median(times) / 1e9 for way, times in seconds.items()}
-        listed = ", ".join(f"{way} {rate:.2f}" for way, rate in rates.items())
-        share = rates.pop("ring") / max(rates.values())
-        print(f"{cache}, median GB/s: {listed}; {share:.0%} of the best bare read")
+        turns = {"the ring": partial(replay, cache), harness.LIMIT: harness.limit(shards, cache)}
+        ours, least = map(harness.best, harness.take_turns(turns, rounds).values())
+        rows.append(
+            [cache, harness.spread(ours), harness.spread(least), harness.ratio(ours, least)]
+        )
+    print(harness.table(["", "The ring, s", "The limit, s", "Ratio"], rows))
 
 
 if __name__ == "__main__":

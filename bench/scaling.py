@@ -15,6 +15,7 @@ from typing import TypeVar
 
 import torch
 from fastreload import device as devices
+from fastreload.bench.harness import table
 from fastreload.bench.machine import back_free_pages, memory_bytes
 from fastreload.checkpoint.catalog import Catalog
 from fastreload.checkpoint.files import INDEX, Location
@@ -106,7 +107,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=3, help="default: %(default)s")
     runs = max(parser.parse_args().runs, 1)
-    print("| Tensors | Open, s | Plan, s | Replay, s | Peak MiB after each |\n" + "|---" * 5 + "|")
+    rows = []
     for count in (5_000, 50_000, 500_000):
         with tempfile.TemporaryDirectory() as folder:
             _write(Path(folder), count)
@@ -115,9 +116,9 @@ def main() -> None:
                 with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
                     results.append(fresh.submit(_measure, Path(folder), count).result())
         steps = [tuple(map(median, zip(*s, strict=True))) for s in zip(*results, strict=True)]
-        times = " | ".join(f"{seconds:.3f}" for seconds, _ in steps)
         peaks = ", ".join(f"{nbytes / (1 << 20):,.0f}" for _, nbytes in steps)
-        print(f"| {count:,} | {times} | {peaks} |", flush=True)
+        rows.append([f"{count:,}", *(f"{seconds:.3f}" for seconds, _ in steps), peaks])
+    print(table(["Tensors", "Open, s", "Plan, s", "Replay, s", "Peak MiB after each"], rows))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,8 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 import fastreload
 import torch
 from fastreload import cpu
-from fastreload.bench import machine
+from fastreload.bench import harness, machine
 from fastreload.bench.child import Child
 from fastreload.bench.probe import Probe
 from safetensors.torch import save_file
@@ -29,14 +30,9 @@ class Row:
     apart: bool
     #: Whether the trainer calls the model's `load_weights` itself, as most frameworks do.
     has_loop: bool = False
-    sleeps: list[float] = field(default_factory=list)
-    updates: list[float] = field(default_factory=list)
+    steps: int = 0
     extra_bytes: int = 0
     disk_bytes: int = 0
-
-    @property
-    def steps(self) -> list[float]:
-        return [sleep + update for sleep, update in zip(self.sleeps, self.updates, strict=True)]
 
 
 class Trainer:
@@ -66,6 +62,8 @@ class Trainer:
         """Changes every weight, to values that depend only on `step`."""
         pairs = fastreload.Checkpoint(self._model).stream()
         self._state = {name: tensor * (1 + step / 64) for name, tensor in pairs}
+        if cpu.is_asked_for():
+            self._llm.collective_rpc("make_resident")
 
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self._state.values())
@@ -102,61 +100,59 @@ class Trainer:
         return [os.getpid(), *(pid for pid, *_ in self._llm.collective_rpc("probe_process"))]
 
 
-def _take_turn(row: Row, trainer: Any, folder: Path, step: int) -> object:
-    """Step 1 is not timed. Steps 1 and 2 return the hashes of the engine's new weights."""
-    trainer.train(step)
+def _step(
+    row: Row, trainer: Any, folder: Path, hashes: dict[int, object], is_timed: bool
+) -> dict[str, float]:
+    """Every engine must hold the same bytes after each of the first three steps."""
+    row.steps += 1
+    trainer.train(row.steps)
     if not torch.cuda.is_available():
-        machine.back_free_pages(2 * trainer.nbytes())
+        machine.back_free_pages(trainer.nbytes())
     seconds = trainer.update()
-    if step == 1:
+    if not is_timed:
         # Awake, where the weights' own pages do not hide what else is in use.
         with machine.extra_memory(trainer.pids(), lambda n: setattr(row, "extra_bytes", n)):
             trainer.update()
-    hashes = trainer.hashes() if step <= 2 else None
+    if row.steps <= 3 and hashes.setdefault(row.steps, found := trainer.hashes()) != found:
+        sys.exit("The engines hold different weights.")
     row.disk_bytes = max(row.disk_bytes, sum(path.stat().st_size for path in folder.iterdir()))
     # Or its write-back would slow the next row.
     (folder / "model.safetensors").unlink(missing_ok=True)
     slept = trainer.sleep()
-    if step > 1:
-        row.sleeps.append(slept)
-        row.updates.append(seconds)
-    return hashes
+    return {"update": seconds, "sleep": slept, "step": seconds + slept}
 
 
-def _measure(rows: list[Row], model: Path, runs: int) -> None:
+def _measure(rows: list[Row], model: Path, runs: int) -> harness.Figures:
     with ExitStack() as stack:
         # On the model's disk, since the temporary folder may be held in memory.
         root = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=model.parent)))
-        turns = []
+        turns, hashes = dict[str, harness.Turn](), dict[int, object]()
         for number, row in enumerate(rows):
             print(f"starting the engine for {row.name}", file=sys.stderr)
             (folder := root / str(number)).mkdir()
             trainer = Child(root / "log", Trainer, row, model, folder)
             stack.enter_context(closing(trainer)).sleep()
-            turns.append((row, trainer, folder))
-        for step in range(1, runs + 2):
-            print(f"step {step} of {runs + 1}", file=sys.stderr)
-            first, *others = [_take_turn(*turn, step) for turn in turns]
-            if any(hashes != first for hashes in others):
-                sys.exit("The engines hold different weights.")
+            turns[row.name] = partial(_step, row, trainer, folder, hashes)
+        return harness.take_turns(turns, runs)
 
 
-def _show(rows: list[Row]) -> None:
-    print("| Engine | Method | Step, s | Ratio | Sleep, s | Update, s | Extra MiB | Disk, GB |")
-    print("|---" * 8 + "|")
+def _show(rows: list[Row], figures: harness.Figures) -> str:
+    loop, cells = figures[rows[0].name], []
     for row in rows:
-        stock = next(r for r in rows if r.apart == row.apart and not r.restore)
-        cells = (
-            "own process" if row.apart else "in the trainer's",
-            row.name,
-            f"{median(row.steps):.2f} ({min(row.steps):.2f}-{max(row.steps):.2f})",
-            f"{median(row.steps) / median(stock.steps):.2f}x",
-            f"{median(row.sleeps):.2f}",
-            f"{median(row.updates):.2f}",
-            f"{row.extra_bytes / (1 << 20):,.0f}",
-            f"{row.disk_bytes / 1e9:.2f}",
+        own = figures[row.name]
+        cells.append(
+            [
+                row.name,
+                harness.spread(own["update"]),
+                harness.ratio(own["update"], loop["update"]),
+                f"{median(own['sleep']):.2f}",
+                harness.ratio(own["step"], loop["step"]),
+                f"{row.extra_bytes / (1 << 20):,.0f}",
+                f"{row.disk_bytes / 1e9:.2f}",
+            ]
         )
-        print(f"| {' | '.join(cells)} |")
+    headers = ["Method", "Update, s", "Ratio", "Sleep, s", "Ratio with it", "Extra MiB", "Disk, GB"]
+    return harness.table(headers, cells)
 
 
 def main() -> None:
@@ -169,21 +165,15 @@ def main() -> None:
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     if not torch.cuda.is_available():
         cpu.activate()
-    groups = [
-        [
-            Row("stock, a bare `load_weights` loop", None, apart=False, has_loop=True),
-            Row('the same loop, `restore="unchanged"`', "unchanged", apart=False, has_loop=True),
-            Row('`update`, `restore="unchanged"`', "unchanged", apart=False),
-            Row('`update`, `restore="all"`', "all", apart=False),
-        ],
-        [
-            Row("stock, a save and a reload", None, apart=True),
-            Row('`update`, `restore="unchanged"`', "unchanged", apart=True),
-        ],
+    rows = [
+        Row("Stock, a bare `load_weights` loop", None, apart=False, has_loop=True),
+        Row('The same loop, `restore="unchanged"`', "unchanged", apart=False, has_loop=True),
+        Row('`update`, `restore="unchanged"`', "unchanged", apart=False),
+        Row("The same from another process", "unchanged", apart=True),
+        Row("Stock from another process, a save and a reload", None, apart=True),
+        Row('`update`, `restore="all"`', "all", apart=False),
     ]
-    for rows in groups:
-        _measure(rows, args.model, args.runs)
-    _show([row for rows in groups for row in rows])
+    print(_show(rows, _measure(rows, args.model, args.runs)))
 
 
 if __name__ == "__main__":

@@ -69,7 +69,7 @@ def test_a_refused_direct_mode_costs_only_its_row_unless_it_was_asked_for(monkey
     names = [
         "level 1",
         "stock level 2",
-        *(f"fastreload {n}" for n in ("stream", "extension", "replay")),
+        *(f"fastreload {n}" for n in ("stream", "extension", "replay", "reload")),
     ]
     assert [turn.row.method for turn in lineup.turns] == names
     assert lineup.skipped == {"stock, direct mode": "Refused."}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 from fastreload import _core
-from fastreload.bench import machine
+from fastreload.bench import harness
 from fastreload.device import STAGING_BYTES
 from fastreload.device.runtime import Runtime
 
@@ -42,14 +42,10 @@ def pin_seconds(device: torch.device, rounds: int) -> list[float]:
 
 
 def read_rate(shards: list[Path], cache: str) -> float:
-    """Bytes a second from the first shards to host memory, in whichever way is fastest."""
+    """Bytes a second at the limit, for as many bytes as the first shards have."""
     some, nbytes = [], 0
     for path in shards:
         if nbytes < _READ_BYTES:
             some.append(path)
             nbytes += path.stat().st_size
-    seconds = []
-    for way in machine.bare_read_ways(cache):
-        machine.set_cache(some, cache)
-        seconds.append(machine.bare_read(some, way, resident=True))
-    return nbytes / min(seconds)
+    return nbytes / min(harness.limit(some, cache)(True).values())

@@ -1,18 +1,17 @@
 """One table: a model sleeps and wakes by each method in turn, and is checked after each wake."""
 
 import os
-import sys
 import tempfile
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import torch
 from fastreload import Error
 from fastreload import device as devices
-from fastreload.bench import machine
+from fastreload.bench import harness, machine
 from fastreload.checkpoint.catalog import Catalog
 from fastreload.checkpoint.files import Location
 from fastreload.errors import sentence
@@ -94,21 +93,24 @@ def _take_turns(
     graph = setup.pool.capture(lambda: torch.cat([model.forward() for model in setup.models]))
     output = graph()
     table.rows = {name: Row() for name in ways}
-    for number in range(rounds):
-        print(f"{table.kind}, {table.cache}: round {number + 1} of {rounds}", file=sys.stderr)
-        start = time.monotonic()
-        for name, row in list(table.rows.items()):
-            try:
-                is_right = _cycle(ways[name], row, table.cache, graph, output)
-            except Exception as error:
-                table.skipped[name] = str(error) if type(error) is Unavailable else failure(error)
-                del table.rows[name]
-                is_right = False
-            for model in () if is_right else setup.models:
-                model.reset()
-        table.read_rates.append(ceilings.read_rate(setup.shards, table.cache))
-        if 2 * time.monotonic() - start > deadline:
-            break
+
+    def turn(name: str, _: bool) -> dict[str, float]:
+        if name not in table.rows:
+            return {}
+        try:
+            is_right = _cycle(ways[name], table.rows[name], table.cache, graph, output)
+        except Exception as error:
+            table.skipped[name] = str(error) if type(error) is Unavailable else failure(error)
+            del table.rows[name]
+            is_right = False
+        for model in () if is_right else setup.models:
+            model.reset()
+        return {}
+
+    turns: dict[str, harness.Turn] = {name: partial(turn, name) for name in ways}
+    turns[harness.LIMIT] = lambda _: {"rate": ceilings.read_rate(setup.shards, table.cache)}
+    figures = harness.take_turns(turns, rounds, untimed=0, deadline=deadline)
+    table.read_rates = figures[harness.LIMIT]["rate"]
 
 
 def _cycle(method: Method, row: Row, cache: str, graph: Forward, output: torch.Tensor) -> bool:
@@ -117,10 +119,7 @@ def _cycle(method: Method, row: Row, cache: str, graph: Forward, output: torch.T
 
     def timed(step: Callable[[], None]) -> float:
         pool.synchronize()
-        start = time.perf_counter()
-        step()
-        pool.synchronize()
-        return time.perf_counter() - start
+        return harness.timed(step) + harness.timed(pool.synchronize)
 
     before = machine.memory_bytes(os.getpid(), "RssAnon")
     saving = timed(method.save)

@@ -1,8 +1,9 @@
 """The figures, as text."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import median
+
+from fastreload.bench import harness
 
 from gpu.measure import Table
 from gpu.methods import LEVEL_1
@@ -30,8 +31,8 @@ def heading(report: Report) -> str:
     return (
         f"{report.card}; {report.cores} cores; {versions}\n"
         "Each figure is the median, with the range in brackets.\n"
-        f"Ceiling, pinned host to device: {_spread(report.link_rates, 1e-9)} GB/s\n"
-        f"Pinning and unpinning the staging, in ms: {_spread(report.pin_seconds, 1e3)}"
+        f"Ceiling, pinned host to device: {harness.spread(report.link_rates, 1e-9)} GB/s\n"
+        f"Pinning and unpinning the staging, in ms: {harness.spread(report.pin_seconds, 1e3)}"
     )
 
 
@@ -40,36 +41,28 @@ def text(table: Table) -> str:
     skipped = [f"Not measured: {what} ({why})" for what, why in table.skipped.items()]
     if not table.rows:
         return "\n".join([title, *skipped])
-    cells, backup = [_COLUMNS], table.rows.get(LEVEL_1)
+    cells, backup = [], table.rows.get(LEVEL_1)
     for name, row in table.rows.items():
         wake = median(row.wake_seconds)
         cells.append(
             (
                 name,
-                _spread(row.wake_seconds),
+                harness.spread(row.wake_seconds),
                 f"{table.weight_bytes / wake / 1e9:.2f}",
-                f"{wake / median(backup.wake_seconds):.2f}x" if backup else "-",
+                harness.ratio(row.wake_seconds, backup.wake_seconds) if backup else "-",
                 f"{row.sleep_seconds[0]:.3f}",
-                _spread(row.sleep_seconds[1:]),
+                harness.spread(row.sleep_seconds[1:]),
                 f"{row.asleep_host_bytes / 1e9:.2f}",
                 f"{row.image_bytes / 1e6:.2f}",
                 *("same" if same else "WRONG" for same in (row.bytes_match, row.graph_matches)),
             )
         )
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(
         [
             f"{title}: {table.weight_bytes / 1e9:.2f} GB in {table.tensors:,} tensors, an image of "
             f"{table.image_bytes / 1e6:.2f} MB, {len(table.read_rates)} rounds",
-            *("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells),
-            f"Ceiling, a bare read to host memory: {_spread(table.read_rates, 1e-9)} GB/s",
+            harness.table(_COLUMNS, cells),
+            f"The limit, to host memory: {harness.spread(table.read_rates, 1e-9)} GB/s",
             *skipped,
         ]
     )
-
-
-def _spread(values: Sequence[float], scale: float = 1) -> str:
-    if not values:
-        return "-"
-    low, middle, high = (pick(values) * scale for pick in (min, median, max))
-    return f"{middle:.3f} ({low:.3f}-{high:.3f})"

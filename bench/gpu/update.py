@@ -37,7 +37,8 @@ def _train(worker: Connection, nbytes: int, device: torch.device, by_gpu: bool) 
     while worker.recv():
         pairs = sources.described((part.name, contents(part, device)) for part in parts)
         # Room for the embedding, which a real worker would take a few rows at a time.
-        steps.run(transport.share(step, pairs, max(STAGING_BYTES, parts[0].nbytes)))
+        room = max(STAGING_BYTES, 2 * parts[0].nbytes + 128)
+        steps.run(transport.share(step, pairs, room, may_change=False))
         worker.send(None)
 
 

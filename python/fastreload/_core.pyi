@@ -157,6 +157,25 @@ class Plan:
         """Move what the page cache has of its ranges into huge pages, which replay faster."""
 
 @final
+class Copier:
+    """Copies to host storages on other threads, and digests the bytes as it writes them."""
+
+    def __new__(cls, storages: Sequence[CapsuleType], open: Sequence[int], threads: int) -> Self:
+        """Only the storages numbered in `open` take copies. The caller is one of the threads."""
+    def start(self, target: CapsuleType, source: CapsuleType) -> bool:
+        """Start to copy a tensor's bytes, which must not change until `wait`, if it can.
+
+        It takes evenly spaced rows to contiguous bytes of an open storage, and no byte twice.
+        """
+    def spoil(self, address: int) -> None:
+        """Note that someone else writes to the storage that has this address."""
+    def wait(self) -> None: ...
+    def written(self) -> list[int]:
+        """Number the storages that have taken copies, and are not spoiled."""
+    def digests(self, trusted: Sequence[int]) -> bytearray:
+        """As `digest_memory`, but the whole chunks that it wrote in `trusted` are not read."""
+
+@final
 class Ring:
     """Host memory that stays pinned, from which reading threads start copies to one GPU."""
 

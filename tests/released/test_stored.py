@@ -19,7 +19,6 @@ from fastreload.checkpoint.files import Location
 from fastreload.restore import image
 from fastreload.restore.saved import Saved
 from fastreload.restore.storages import Storages
-from rich.console import Console
 
 STORED = Path(__file__).parent / "stored"
 [IMAGE_1] = STORED.glob("updates-*.safetensors")
@@ -70,9 +69,7 @@ def test_a_benchmark_of_version_1_is_still_read_and_shown(tmp_path):
     result = json.loads((STORED / "benchmark-1.json").read_text())
     assert result["version"] == 1
     assert all(row.keys() <= {field.name for field in fields(Row)} for row in result["rows"])
-    console = Console(width=120, record=True)
-    show.tables(result, console)
-    shown = console.export_text()
+    shown = show.tables(result)
     assert all(row["method"] in shown for row in result["rows"])
     show.plot(result, tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

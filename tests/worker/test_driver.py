@@ -7,8 +7,9 @@ from pathlib import Path
 import fastreload
 import pytest
 from fastreload import WakeError
-from fastreload.client import steps
+from fastreload.client import steps, update
 from fastreload.engine import caches
+from fastreload.options import Restore
 from worker import model
 from worker.core import Engine
 from worker.model import TARGET, TARGET_NAMES
@@ -117,3 +118,58 @@ def test_a_trainers_own_writes_in_a_sleep_change_a_connectors_salt(start):
         engine.overwrite(TARGET, version)
         engine.wake_up()
         assert (vars(core)[caches._SALT] == first) == is_same
+
+
+@pytest.mark.parametrize("restore", [Restore.ALL, Restore.UNCHANGED])
+@pytest.mark.parametrize("route", ["reload", "pairs", "update"])
+def test_going_back_after_a_frameworks_own_writes_is_a_change(start, tmp_path, restore, route):
+    engine = start(2, restore=restore)
+    first = engine.status()["models"]["target"]["digest"]
+    engine.sleep(2)
+    engine.wake_up(["weights"])
+    engine.overwrite(TARGET, 3)
+    engine.wake_up(["kv_cache"])
+    target = engine.status()["models"]["target"]
+    assert target["updated"] and target["digest"] != first and engine.cores[0].step()
+    if route == "pairs":
+        engine.rpc("reload_weights", list(model.tensors(0).items()))
+    elif route == "update":
+        assert fastreload.update(engine, model.tensors(0))["changed"]
+    else:
+        assert engine.reload(path=model.write(tmp_path / "copy", model.tensors(0)))["changed"]
+    assert not engine.cores[0].cached and engine.serves()
+    assert engine.status()["models"]["target"]["digest"] == first
+
+
+def test_an_update_to_what_a_framework_has_already_written_is_no_change(fake):
+    fake.overwrite(TARGET, 3)
+    assert not fastreload.update(fake, model.tensors(3, TARGET_NAMES))["changed"]
+
+
+def test_every_load_empties_the_cache_even_if_it_seems_to_change_nothing(fake):
+    [core] = fake.cores
+    assert core.step() and not fake.reload()["changed"]
+    assert not core.cached and not caches.is_salted(core)
+
+
+def test_a_checkpoint_from_an_update_replays_even_after_a_hard_link(fake, tmp_path):
+    paths = [whole(tmp_path / str(number), model.tensors(number)) for number in (1, 2)]
+    assert [fastreload.update(fake, path)["route"] for path in paths] == ["stream"] * 2
+    (tmp_path / "backup").hardlink_to(tmp_path / "1" / "model.safetensors")
+    report = fastreload.update(fake, paths[0])
+    assert (report["route"], report["verified"]) == ("replay", True) and fake.serves(1)
+
+
+def test_a_file_that_changes_while_requests_drain_costs_no_weights(fake, tmp_path, monkeypatch):
+    path, stock = whole(tmp_path / "step", model.tensors(1)), update.reset_caches
+
+    def rewrite(engine):
+        model.write(
+            tmp_path / "step", model.tensors(2) | {"lm_head.weight": model.empty("norm", 1)}
+        )
+        return stock(engine)
+
+    monkeypatch.setattr(update, "reset_caches", rewrite)
+    with pytest.raises(WakeError, match="changed"):
+        fastreload.update(fake, path)
+    assert fake.serves()

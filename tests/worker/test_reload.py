@@ -103,7 +103,7 @@ def test_every_route_refuses_a_checkpoint_of_another_model_before_any_write(
 @pytest.mark.parametrize("route", ["reload", "reload_weights", "pairs", "transfer"])
 def test_every_route_drops_what_the_old_weights_computed(fake, other, route):
     [core] = fake.cores
-    assert core.step() and fake.reload() and core.cached
+    assert core.step() and core.cached
     {
         "reload": lambda: fake.reload(path=other),
         "reload_weights": lambda: fake.rpc("reload_weights", None, other),
@@ -224,7 +224,7 @@ def test_unmapped_weights_are_never_written(fake):
             fake.rpc(*call)
 
 
-@pytest.mark.parametrize("call", ["write", "process", "refresh", "digests", "give back"])
+@pytest.mark.parametrize("call", ["write", "process", "refresh", "give back"])
 def test_a_load_that_stops_half_way_pauses_until_a_retry(fake, other, call):
     fake.ranks[0].fail(call)
     assert f"{call} broke" in fake.ask("fastreload_reload", path=other)["error"]

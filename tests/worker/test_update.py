@@ -41,7 +41,7 @@ def form(request, tmp_path):
 
 @pytest.mark.parametrize("level", [None, 1, 2])
 @pytest.mark.parametrize("names", [NAMES, PART], ids=["whole", "part"])
-@pytest.mark.parametrize("staging_bytes", [48, 4096])
+@pytest.mark.parametrize("staging_bytes", [48, 128, 4096])
 def test_what_is_named_changes_and_the_rest_stays(start, form, level, names, staging_bytes):
     engine = start(2, staging_bytes=staging_bytes)
     assert engine.serves()

@@ -4,11 +4,14 @@ import os
 import time
 from dataclasses import dataclass
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from fastreload import WorkerExtension
+from fastreload.bench.harness import timed
 from fastreload.bench.methods import Method
 from fastreload.bench.probe import Probe, acceptance
+from fastreload.checkpoint.files import locate
 from fastreload.engine import caller
 from fastreload.errors import WakeError
 
@@ -24,9 +27,8 @@ class Facts:
     worker_pids: list[int]
     #: The bytes of each worker's parameters.
     worker_bytes: list[int]
-    #: The target's checkpoint, then any other that the drafter has, with their revisions.
-    checkpoints: list[tuple[str, str | None]]
-    download_dir: str | None
+    #: The shards of the target and of the drafter.
+    files: list[Path]
     #: Whether there is a drafter with weights.
     has_drafter: bool
 
@@ -45,41 +47,78 @@ class Engine:
         args.worker_extension_cls = f"{extension.__module__}.{extension.__name__}"
         if method is Method.DRAFT_KEPT:
             args.sleep_preserve_parameter_names = [*args.sleep_preserve_parameter_names, "draft.*"]
-        if method is Method.REPLAY:
+        if method.has_load_format:
             args.load_format = "fastreload"
             args.model_loader_extra_config = options | given
         start = time.perf_counter()
         self._method, self._llm = method, LLM.from_engine_args(args)
         self._start_seconds = time.perf_counter() - start
         self._original = self._tensors()
-
-    def facts(self) -> Facts:
         has_draft = any(name.startswith("draft:") for _, name in self._original)
         checkpoints, download_dir = caller.checkpoints(self._llm, with_drafter=has_draft)
+        found = [locate(*checkpoint, download_dir) for checkpoint in checkpoints]
+        files = [path for location in found for path in location.shards().paths]
         pids, devices, sizes = map(list, zip(*self._rpc("probe_process"), strict=True))
-        return Facts(devices[0], version("vllm"), pids, sizes, checkpoints, download_dir, has_draft)
+        self._facts = Facts(devices[0], version("vllm"), pids, sizes, files, has_draft)
+        self._places = [location.path.resolve() for location in found]
+        self._is_on_cpu, self._folder = devices[0] == "CPU", Path(options["cache_dir"])
+        #: How many wakes it has got ready for, and the checkpoints that the next one loads.
+        self._visits, self._next = 0, dict[str, str]()
+
+    def facts(self) -> Facts:
+        return self._facts
 
     def start_seconds(self) -> float:
         return self._start_seconds
 
     def sleep(self) -> float:
-        start = time.perf_counter()
-        self._llm.sleep(level=1 if self._method is Method.LEVEL_1 else 2)
-        return time.perf_counter() - start
+        return timed(lambda: self._llm.sleep(level=1 if self._method is Method.LEVEL_1 else 2))
+
+    def get_ready(self) -> None:
+        """Do what comes before the next wake, and is no part of its time."""
+        if self._is_on_cpu:
+            self._rpc("make_resident")
+        self._visits += 1
+        if self._method is Method.STREAM:
+            self._next = self._mirrors(self._visits)
+        if self._method is Method.RELOAD:
+            self._llm.wake_up()
+            for number in (0, 1) if self._visits == 1 else ():
+                self._reload(self._mirrors(number))
+            self._next = self._mirrors(1 - self._visits % 2)
+            self.settle()
 
     def wake(self) -> float:
-        """The whole wake. vLLM waits for the device before it returns."""
-        start = time.perf_counter()
+        """Time the whole wake. vLLM waits for the device before it returns."""
+        return timed(self._wake)
+
+    def _wake(self) -> None:
         if self._method in (Method.LEVEL_1, Method.REPLAY):
             self._llm.wake_up()
+        elif self._method is Method.RELOAD:
+            self._reload(self._next)
         else:
             self._llm.wake_up(["weights"])
-            if self._method is not Method.STREAM:
+            if self._method is Method.STREAM:
+                self._reload(self._next)
+            else:
                 self._rpc("reload_weights")
-            elif not (report := self._rpc("fastreload_reload", route="stream")[0])["ok"]:
-                raise WakeError(report["error"])
             self._llm.wake_up(["kv_cache"])
-        return time.perf_counter() - start
+
+    def _reload(self, paths: dict[str, str]) -> None:
+        if not (report := self._rpc("fastreload_reload", **paths)[0])["ok"]:
+            raise WakeError(report["error"])
+
+    def _mirrors(self, number: int) -> dict[str, str]:
+        """Return other checkpoints, made of links to the first ones so as to share their pages."""
+        paths = {}
+        for key, place in zip(("path", "draft_path"), self._places, strict=False):
+            paths[key] = str(mirror := self._folder / f"{self._method.name}-{key}-{number}")
+            if not mirror.exists():
+                mirror.mkdir()
+                for path in place.iterdir():
+                    (mirror / path.name).symlink_to(path)
+        return paths
 
     def settle(self) -> None:
         """Wait for what follows a start-up or a cold wake, so that it runs into no other turn."""
@@ -110,7 +149,7 @@ class Engine:
         return tokens / seconds, accepted / drafted if drafted else None
 
     def _statuses(self) -> list[Any]:
-        is_ours = self._method.has_extension or self._method is Method.REPLAY
+        is_ours = self._method.has_extension or self._method.has_load_format
         return self._rpc("fastreload_status") if is_ours else []
 
     def _tensors(self) -> dict[tuple[int, str], tuple[Any, ...]]:

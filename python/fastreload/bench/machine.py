@@ -16,14 +16,13 @@ from fastreload.machine import available_bytes
 
 _REQUEST = 8 << 20
 _HUGE_PAGE = 2 << 20
-_QUEUE_DEPTHS = (8, 16)
 _NOT_FILES = {"RssAnon", "RssShmem"}
 
 _libc = ctypes.CDLL(None)
 _libc.mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p)
 
 
-def _address(memory: mmap.mmap) -> int:
+def _address(memory: mmap.mmap | memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
@@ -122,40 +121,40 @@ def disk_bytes(pid: int) -> int:
     return next(int(line.split()[1]) for line in lines if line.startswith("read_bytes:"))
 
 
-def bare_read_ways(mode: str) -> list[str]:
-    return ["map", "pread"] if mode == "warm" else [f"direct {depth}" for depth in _QUEUE_DEPTHS]
+def _huge_pages(nbytes: int) -> memoryview:
+    memory = _touched(nbytes + _HUGE_PAGE)
+    return memoryview(memory)[-_address(memory) % _HUGE_PAGE :][:nbytes]
 
 
-def bare_read(paths: Sequence[Path], way: str, resident: bool) -> float:
-    """Seconds to read the files into huge pages with none of fastreload's code, and no check.
-
-    Without `resident`, the pages are faulted in on the way, as a wake on a CPU must do.
-    """
-    sizes, depth = [path.stat().st_size for path in paths], way.partition(" ")[2]
-    requests = [(n, at) for n, size in enumerate(sizes) for at in range(0, size, _REQUEST)]
-    memory = _touched(len(requests) * _REQUEST + _HUGE_PAGE)
-    base = _address(memory)
-    first = -base % _HUGE_PAGE
-    if not resident:
-        memory.madvise(mmap.MADV_DONTNEED)
-
-    with ExitStack() as stack:
-        flags = os.O_RDONLY | (os.O_DIRECT if depth else 0)
+def bare_copy(nbytes: int) -> float:
+    """Return the seconds that the cores take to copy so much between resident huge pages."""
+    cores = _core.cores()
+    share = min(nbytes, available_bytes() // 4) // cores
+    pairs = [(_huge_pages(share), _huge_pages(share)) for _ in range(cores)]
+    with ThreadPoolExecutor(cores) as pool:
         start = time.perf_counter()
-        files = [os.open(path, flags) for path in paths]
-        for file in files:
-            stack.callback(os.close, file)
-        maps = [stack.enter_context(_map(file)) for file in files] if way == "map" else []
+        list(
+            pool.map(
+                lambda pair: ctypes.memmove(_address(pair[0]), _address(pair[1]), share), pairs
+            )
+        )
+        return (time.perf_counter() - start) * nbytes / (share * cores)
+
+
+def bare_read(paths: Sequence[Path], depth: int) -> float:
+    """Return the seconds that direct reads, so many at a time, take to fill resident huge pages."""
+    with ExitStack() as stack:
+        requests = []
+        for path in paths:
+            stack.callback(os.close, file := os.open(path, os.O_RDONLY | os.O_DIRECT))
+            requests += [(file, at) for at in range(0, path.stat().st_size, _REQUEST)]
+        memory = _huge_pages(len(requests) * _REQUEST)
 
         def read(slot: int) -> None:
-            (number, offset), at = requests[slot], first + slot * _REQUEST
-            if maps:
-                size = min(_REQUEST, sizes[number] - offset)
-                ctypes.memmove(base + at, _address(maps[number]) + offset, size)
-            else:
-                os.preadv(files[number], [memoryview(memory)[at : at + _REQUEST]], offset)
+            file, offset = requests[slot]
+            os.preadv(file, [memory[slot * _REQUEST :][:_REQUEST]], offset)
 
-        threads = max(_core.cores(), int(depth or 1))
-        with ThreadPoolExecutor(threads) as pool:
+        with ThreadPoolExecutor(max(_core.cores(), depth)) as pool:
+            start = time.perf_counter()
             list(pool.map(read, range(len(requests))))
-    return time.perf_counter() - start
+            return time.perf_counter() - start

@@ -10,10 +10,13 @@ class Method(str, Enum):
     DIRECT = "stock, direct mode"
     #: The best that stock can do with a drafter: direct mode, and the drafter in host memory.
     DRAFT_KEPT = "stock, draft kept"
+    #: The first visit to a checkpoint.
     STREAM = "fastreload stream"
     #: Stock's own calls, on an engine that has only the worker extension.
     EXTENSION = "fastreload extension"
     REPLAY = "fastreload replay"
+    #: An engine that is awake goes back to a checkpoint that it has held before.
+    RELOAD = "fastreload reload"
 
     @property
     def is_direct(self) -> bool:
@@ -22,6 +25,10 @@ class Method(str, Enum):
     @property
     def has_extension(self) -> bool:
         return self in (Method.STREAM, Method.EXTENSION)
+
+    @property
+    def has_load_format(self) -> bool:
+        return self in (Method.REPLAY, Method.RELOAD)
 
 
 @dataclass

@@ -4,9 +4,7 @@ import json
 import os
 import platform
 import shutil
-import statistics
 import tempfile
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
@@ -17,12 +15,11 @@ from typing import Any
 import torch
 
 from fastreload import _core, cpu, options
-from fastreload.bench import machine
+from fastreload.bench import harness
 from fastreload.bench.child import Child, ChildError
 from fastreload.bench.engine import Engine
 from fastreload.bench.methods import Method, Row
 from fastreload.bench.turns import Lineup, Turn
-from fastreload.checkpoint.files import locate
 from fastreload.errors import Error
 from fastreload.restore import cache
 
@@ -31,8 +28,6 @@ _GENERATED = "A generated 135M Llama, with a copy as its drafter"
 _TUNING = ("staging_bytes", "threads", "whole_image")
 #: The JSON's format.
 VERSION = 1
-
-_CEILINGS = {"bare read, released memory": False, "bare read, resident memory": True}
 
 
 @dataclass
@@ -44,10 +39,6 @@ class Settings:
     tokens: int
     #: Whether it is an error if vLLM has no direct mode, or refuses it for this model.
     needs_direct: bool
-
-    @property
-    def steps_per_row(self) -> int:
-        return 2 + len(self.modes) * (self.runs + 1)
 
 
 def run(settings: Settings, report: Callable[[str, int], None]) -> dict[str, Any]:
@@ -66,7 +57,8 @@ def run(settings: Settings, report: Callable[[str, int], None]) -> dict[str, Any
         lineup = stack.enter_context(closing(Lineup(settings.tokens, settings.needs_direct)))
 
         def advance(step: str) -> None:
-            report(step, len(lineup.methods) * settings.steps_per_row + len(lineup.skipped))
+            rounds = len(settings.modes) * (settings.runs + 1)
+            report(step, len(lineup.methods) * (2 + rounds) + rounds + len(lineup.skipped))
 
         def start(method: Method) -> Child:
             advance(f"starting the engine for {method.value}")
@@ -116,33 +108,28 @@ def _measure(
     settings: Settings, turns: list[Turn], advance: Callable[[str], None]
 ) -> dict[str, Any]:
     facts = turns[0].facts
-    found = [locate(*checkpoint, facts.download_dir) for checkpoint in facts.checkpoints]
-    files = [path for location in found for path in location.shards().paths]
-    ceilings = [Row(name) for name in _CEILINGS]
+    rows = [*(turn.row for turn in turns), Row(harness.LIMIT)]
     for mode in settings.modes:
-        reads: dict[str, dict[str, list[float]]] = defaultdict(partial(defaultdict, list))
-        for number in range(settings.runs + 1):
-            for turn in turns:
-                advance(f"{turn.row.method}, {mode}, " + (f"run {number}" if number else "check"))
-                turn.cycle(files, mode, is_timed=number > 0)
-            for name, resident in _CEILINGS.items() if number else ():
-                for way in machine.bare_read_ways(mode):
-                    machine.set_cache(files, mode)
-                    reads[name][way].append(machine.bare_read(files, way, resident))
-        for row in ceilings:
-            row.wake_seconds[mode] = min(reads[row.method].values(), key=statistics.median)
+        cycles: dict[str, harness.Turn] = {t.row.method: partial(t.cycle, mode) for t in turns}
+        cycles[harness.LIMIT] = harness.limit(facts.files, mode)
+        report = partial(lambda mode, step: advance(f"{mode}: {step}"), mode)
+        figures = harness.take_turns(cycles, settings.runs, report=report)
+        for row in rows[:-1]:
+            row.wake_seconds[mode] = figures[row.method]["wake"]
+            row.later_sleep_seconds += figures[row.method]["sleep"]
+        rows[-1].wake_seconds[mode] = harness.best(figures[harness.LIMIT])
     for turn in turns:
         advance(f"{turn.row.method}, decoding")
         turn.finish()
     return {
         "version": VERSION,
         "model": settings.model or _GENERATED,
-        "checkpoint_bytes": sum(path.stat().st_size for path in files),
+        "checkpoint_bytes": sum(path.stat().st_size for path in facts.files),
         "device": facts.device,
         "cores": _core.cores(),
         "machine": platform.machine(),
         "vllm": facts.vllm,
         "runs": settings.runs,
         "modes": settings.modes,
-        "rows": [asdict(row) for row in (*(turn.row for turn in turns), *ceilings)],
+        "rows": list(map(asdict, rows)),
     }

@@ -5,10 +5,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
+from fastreload.bench.harness import LIMIT, ratio, spread, table
 from fastreload.bench.methods import Method
 
 Result = dict[str, Any]
@@ -17,10 +14,6 @@ Result = dict[str, Any]
 def _heading(result: Result) -> str:
     size = f"{result['checkpoint_bytes'] / 1e9:.2f} GB"
     return f"{size} on {result['device']}, {result['cores']} cores, vLLM {result['vllm']}"
-
-
-def _spread(seconds: list[float]) -> str:
-    return f"{median(seconds):.3f} ({min(seconds):.3f}-{max(seconds):.3f})"
 
 
 def _mebibytes(nbytes: int) -> str:
@@ -33,72 +26,58 @@ def _share(share: float) -> str:
 
 
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "first_sleep_seconds": ("first\nsleep, s", "{:.2f}".format),
-    "later_sleep_seconds": ("later\nsleep, s", lambda seconds: f"{median(seconds):.2f}"),
-    "asleep_bytes": ("asleep,\nMiB", _mebibytes),
-    "extra_wake_bytes": ("+ to wake,\nMiB", _mebibytes),
-    "cold_read_share": ("cold read\n/ weights", "{:.2f}".format),
-    "matching": ("bytes\nmatching", _share),
-    "acceptance": ("drafts\naccepted", _share),
-    "tokens_per_second": ("decode,\ntokens/s", "{:.1f}".format),
+    "first_sleep_seconds": ("sleep 1, s", "{:.2f}".format),
+    "later_sleep_seconds": ("later, s", lambda seconds: f"{median(seconds):.2f}"),
+    "asleep_bytes": ("MiB asleep", _mebibytes),
+    "extra_wake_bytes": ("+ to wake", _mebibytes),
+    "cold_read_share": ("read cold", "{:.2f}x".format),
+    "matching": ("bytes right", _share),
+    "acceptance": ("drafts taken", _share),
+    "tokens_per_second": ("tokens/s", "{:.1f}".format),
 }
 
 
-def tables(result: Result, console: Console) -> None:
-    def table(*headers: str) -> Table:
-        made = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
-        made.add_column("", no_wrap=True)
-        for header in headers:
-            made.add_column(header, justify="right")
-        return made
-
-    rows, modes = result["rows"], result["modes"]
-    stock = next(row for row in rows if row["method"] == Method.STOCK)["wake_seconds"]
-    wakes = table(*(header for m in modes for header in (f"{m} wake, s", "speed-up")))
-    costs = table(*(header for header, _ in _COLUMNS.values()))
-    for row in rows:
-        times = [(row["wake_seconds"][mode], median(stock[mode])) for mode in modes]
-        cells = [cell for t, base in times for cell in (_spread(t), f"{base / median(t):.1f}x")]
-        wakes.add_row(row["method"], *cells)
-        if row["later_sleep_seconds"]:
-            cells = [
-                "-" if row[key] is None else show(row[key]) for key, (_, show) in _COLUMNS.items()
-            ]
-            costs.add_row(row["method"], *cells)
-    console.print(f"{result['model']}: {_heading(result)}", markup=False, highlight=False)
-    console.print(f"Median (range) of {result['runs']} runs\n", wakes, "", costs, highlight=False)
+def tables(result: Result) -> str:
+    """Give a table of the wakes for each mode, and one of what else each method costs."""
+    rows = result["rows"]
+    parts = [f"{result['model']}: {_heading(result)}\nMedian (range) of {result['runs']} runs"]
+    for mode in result["modes"]:
+        times = {row["method"]: row["wake_seconds"][mode] for row in rows}
+        stock, least = times[Method.STOCK], times.get(LIMIT) or min(times.values(), key=median)
+        cells = [[name, spread(t), ratio(stock, t), ratio(t, least)] for name, t in times.items()]
+        parts.append(table([mode, "wake, s", "speed over stock's", "time over the limit"], cells))
+    slept = [row for row in rows if row["later_sleep_seconds"]]
+    columns = {key: each for key, each in _COLUMNS.items() if None not in (r[key] for r in slept)}
+    costs = [[row["method"], *(show(row[k]) for k, (_, show) in columns.items())] for row in slept]
+    parts.append(table(["", *(header for header, _ in columns.values())], costs))
     if any(row["method"] == Method.DRAFT_KEPT for row in rows):
         flag = "--sleep-preserve-parameter-names 'draft.*'"
-        console.print(f"\n{Method.DRAFT_KEPT.value!r} is direct mode with {flag}.", highlight=False)
-    for method, cause in result.get("skipped", {}).items():
-        console.print(f"\nNo row for {method!r}. {cause}", markup=False, highlight=False)
+        parts.append(f"{Method.DRAFT_KEPT.value!r} is direct mode with {flag}.")
+    parts += [f"No row for {name!r}. {cause}" for name, cause in result.get("skipped", {}).items()]
+    return "\n\n".join(parts)
 
 
-def switch_table(result: Result, console: Console) -> None:
-    seconds, asleep = result["seconds"], result["asleep_bytes"]
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    table.add_column("", no_wrap=True)
-    for header in ("taking turns", "stock, level 1", "ratio"):
-        table.add_column(header, justify="right")
+def switch_table(result: Result) -> str:
+    """Give the switches of both pairs of servers side by side."""
+    seconds, asleep, rows = result["seconds"], result["asleep_bytes"], []
     for label, ours, theirs in (
-        ("request to decoding, s", "turns_to_decoding", "level_1_to_decoding"),
-        ("request to first token, s", "turns_to_token", "level_1_to_token"),
-        ("request when awake, s", "turns_awake", "stock_awake"),
+        ("request to decoding, s", seconds["turns_to_decoding"], seconds["level_1_to_decoding"]),
+        ("request to first token, s", seconds["turns_to_token"], seconds["level_1_to_token"]),
     ):
-        ratio = median(seconds[ours]) / median(seconds[theirs])
-        if ours == "turns_awake":
-            # These come in pairs, which takes out the drift of the machine's speed.
-            ratio = median(a / b for a, b in zip(seconds[ours], seconds[theirs], strict=True))
-        table.add_row(label, _spread(seconds[ours]), _spread(seconds[theirs]), f"{ratio:.3f}x")
-    share = f"{asleep['turns'] / asleep['level_1']:.3f}x"
-    table.add_row("both asleep, MiB", *map(_mebibytes, asleep.values()), share)
+        rows.append([label, spread(ours), spread(theirs), ratio(ours, theirs)])
+    ours, theirs = seconds["turns_awake"], seconds["stock_awake"]
+    # These come in pairs, which takes out the drift of the machine's speed.
+    paired = median(a / b for a, b in zip(ours, theirs, strict=True))
+    rows.append(["request when awake, s", spread(ours), spread(theirs), f"{paired:.3f}x"])
+    share = f"{asleep['turns'] / asleep['level_1']:.2f}x"
+    rows.append(["both asleep, MiB", *map(_mebibytes, asleep.values()), share])
     apart = seconds["sleep_and_wake"]
-    console.print(f"{' and '.join(result['models'])}: {_heading(result)}", markup=False)
-    console.print(f"Median (range) of {result['runs']} runs\n", table, highlight=False)
-    console.print(
-        f"\nA sleep plus a wake takes {_spread(apart)} s, and a switch "
-        f"{median(seconds['turns_to_decoding']) / median(apart):.2f}x that.",
-        highlight=False,
+    return (
+        f"{' and '.join(result['models'])}: {_heading(result)}\n"
+        f"Median (range) of {result['runs']} runs\n\n"
+        f"{table(['', 'taking turns', 'stock, level 1', 'ratio'], rows)}\n\n"
+        f"A sleep plus a wake takes {spread(apart)} s, and a switch "
+        f"{ratio(seconds['turns_to_decoding'], apart)} that."
     )
 
 

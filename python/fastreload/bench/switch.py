@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from fastreload import _core, cpu
-from fastreload.bench import machine
+from fastreload.bench import harness, machine
 from fastreload.bench.server import Server
 from fastreload.checkpoint.files import locate
 from fastreload.options import KEYS, SWITCH, variable
@@ -39,7 +39,7 @@ def run(
     nbytes = sum(path.stat().st_size for path in files)
     is_cpu = cpu.is_asked_for() or not torch.cuda.is_available()
 
-    seconds: dict[str, list[float]] = defaultdict(list)
+    seconds: dict[str, list[float]] = {}
 
     def advance(step: str) -> None:
         report(step, 2 * (len(models) + runs + 1) + 1)
@@ -52,11 +52,7 @@ def run(
         machine.set_cache(files, "warm")
 
     def repeat(name: str, measure: Callable[[], Times]) -> None:
-        for number in range(runs + 1):
-            advance(f"{name}, run {number}" if number else f"{name}, untimed")
-            times = measure()
-            for key, value in times.items() if number else ():
-                seconds[key].append(value)
+        seconds.update(harness.take_turns({name: lambda _: measure()}, runs, report=advance)[name])
 
     with ExitStack() as stack:
         start = _starter(stack, flags, is_cpu, advance)

@@ -29,41 +29,42 @@ class Turn:
             _, self.row.acceptance_before = engine.decode(tokens)
         engine.settle()
         self.row.first_sleep_seconds = engine.sleep()
-        self._images = engine.images()
-        self.row.image_bytes = sum(self._images.values()) if method is Method.REPLAY else None
+        self.row.image_bytes = sum(engine.images().values()) if method.has_load_format else None
         if method.is_direct:
             # vLLM may refuse direct mode only when it is asked to reload.
             engine.wake()
             engine.sleep()
 
-    def cycle(self, files: list[Path], mode: str, is_timed: bool) -> None:
-        """An untimed cycle is watched more closely than a timed one can be."""
-        row, pids = self.row, self.facts.worker_pids
-        machine.set_cache([*files, *map(Path, self._images)], mode)
+    def cycle(self, mode: str, is_timed: bool) -> dict[str, float]:
+        """Wake and sleep once. An untimed cycle is watched more closely than a timed one can be."""
+        row, pids, engine = self.row, self.facts.worker_pids, self._engine
+        engine.get_ready()
+        machine.set_cache([*self.facts.files, *map(Path, engine.images())], mode)
         if is_timed:
             if self.facts.device == "CPU":
-                # For the weights, and as much for a page cache that the wake fills.
-                machine.back_free_pages(2 * sum(path.stat().st_size for path in files))
-            row.wake_seconds.setdefault(mode, []).append(self._engine.wake())
-            self._engine.settle()
-            row.later_sleep_seconds.append(self._engine.sleep())
+                # For a page cache that the wake fills, and for its temporaries.
+                machine.back_free_pages(sum(path.stat().st_size for path in self.facts.files))
+            seconds = engine.wake()
+            engine.settle()
         else:
             # Not every kernel counts reads, and only a cold wake needs the count.
             readers = pids if mode == "cold" else []
             before = list(map(machine.disk_bytes, readers))
             with machine.extra_memory(pids, self._note_extra):
-                self._engine.wake()
+                seconds = engine.wake()
                 after = list(map(machine.disk_bytes, readers))
-                self._engine.settle()
+                engine.settle()
             if mode == "cold":
                 amounts = zip(before, after, self.facts.worker_bytes, strict=True)
                 row.cold_read_share = max((now - was) / share for was, now, share in amounts)
                 row.cold_read_bytes = sum(after) - sum(before)
             self._compare()
-            self._engine.sleep()
+        times = {"wake": seconds, "sleep": engine.sleep()}
         row.asleep_bytes = sum(map(machine.memory_bytes, pids))
+        return times
 
     def finish(self) -> None:
+        self._engine.get_ready()
         self._engine.wake()
         self._engine.settle()
         self._compare()

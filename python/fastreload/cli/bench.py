@@ -98,8 +98,7 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
                 result = switch.run(models, args.engine_flags, args.runs, advance)
         except UsageError as error:
             parser.exit(2, f"{error}\n")
-    tables = show.tables if args.switch is None else show.switch_table
-    tables(result, Console(width=None if Console().is_terminal else 100))
+    print(show.tables(result) if args.switch is None else show.switch_table(result))
     if args.json:
         args.json.write_text(json.dumps(result, indent=2) + "\n")
     if args.plot:

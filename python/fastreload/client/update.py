@@ -132,10 +132,11 @@ def _summary(source: Opened) -> dict[str, Any]:
 def _send(step: transport.Step, source: Opened, begun: Report) -> Steps:
     if source.path is not None:
         return step("load_path")
+    may_change = source.entries is None
     if any(rank["process"] != shared.process() for rank in begun["ranks"]):
-        return transport.share(step, source.pairs, begun["staging_bytes"])
+        return transport.share(step, source.pairs, begun["staging_bytes"], may_change)
     limit = math.inf if source.is_held else begun["staging_bytes"]
-    return transport.hand_over(step, source.pairs, limit, may_change=source.entries is None)
+    return transport.hand_over(step, source.pairs, limit, may_change=may_change)
 
 
 def _step(llm: Any, caller: list[str], step: str, **arguments: Any) -> Steps:

@@ -46,6 +46,13 @@ def remap(memory: memoryview) -> None:
     _call(_libc.mprotect, memory, mmap.PROT_READ | mmap.PROT_WRITE)
 
 
+def make_resident(memory: memoryview) -> None:
+    """Gives unmapped memory its zeroed pages, and leaves any access to them a fault."""
+    remap(memory)
+    as_tensor(memory)[:: mmap.PAGESIZE].zero_()
+    _call(_libc.mprotect, memory, _NO_ACCESS)
+
+
 def trim_heap() -> None:
     """Gives back the freed memory that malloc would otherwise keep."""
     _libc.malloc_trim(0)

@@ -62,6 +62,11 @@ class Segment:
         pages.unmap(self._memory)
         self._contents, self.is_mapped = contents, False
 
+    def make_resident(self) -> None:
+        """Spares the next wake the kernel's zeroing of new pages, which no GPU pays."""
+        if not self.is_mapped:
+            pages.make_resident(self._memory)
+
     def remap(self) -> None:
         pages.remap(self._memory)
         for span, content in self._contents:

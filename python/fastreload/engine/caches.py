@@ -54,17 +54,19 @@ def is_salted(core: Any) -> bool:
 
 def follow_weights(core: Any) -> None:
     """Call it after anything that may have changed the weights, before the next step."""
-    if (seen := _ask(core)) == vars(core).get(_SEEN):
+    before, seen = vars(core).get(_SEEN, ("", 0)), _ask(core)
+    if seen == before:
         return
-    digest, _ = seen
-    vars(core).update({_SEEN: seen, _SALT: digest})
+    digest, _ = vars(core)[_SEEN] = seen
+    if digest != before[0]:
+        vars(core)[_SALT] = digest
     try:
         # Requests in flight are put back in the queue, and computed anew.
         core.reset_prefix_cache(reset_running_requests=True, reset_connector=False)
     except RuntimeError as error:
         logger.warning("Old blocks stay in the cache, where no request can find them. %s", error)
     core.reset_encoder_cache()
-    for request in core.scheduler.requests.values():
+    for request in core.scheduler.requests.values() if is_salted(core) else ():
         _salt(request, digest)
 
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -64,6 +65,8 @@ class Effect:
     is_read: bool = False
     #: Whether anything but copies to parameters reads or edits it.
     is_computed: bool = False
+    #: Whether some parameter is read while it is in hand.
+    reads_weights: bool = False
 
 
 class Misfit(Exception):
@@ -90,6 +93,19 @@ def merged(first: Regions | None, second: Regions | None) -> Regions | None:
     if first is None or second is None:
         return None
     return first | {name: first.get(name, {}) | found for name, found in second.items()}
+
+
+def are_plain(effects: Collection[Effect]) -> bool:
+    """Whether they only copy and fill, and no byte twice. Their order then does not matter."""
+    spans = []
+    for write in (write for effect in effects for write in effect.writes if write.nbytes):
+        shape, stride, start = write.target
+        end = start + 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
+        if write.source is None:
+            return False
+        spans.append((write.parameter, start, end))
+    is_apart = all(a[0] != b[0] or a[2] <= b[1] for a, b in pairwise(sorted(spans)))
+    return is_apart and not any(each.is_computed or each.reads_weights for each in effects)
 
 
 def storage_key(tensor: torch.Tensor) -> int:
@@ -174,6 +190,9 @@ class _Watcher(TorchDispatchMode):
         keys = [storage_key(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
         read = [self.numbers[key] for key in keys if key in self.numbers]
         self.current = read[0] if read else self.current
+        is_write = is_copy or func in (torch.ops.aten.zero_.default, torch.ops.aten.fill_.Scalar)
+        if self.current is not None and not self._parameters.keys().isdisjoint(keys[is_write:]):
+            self.effects[self.current].reads_weights = True
         targets = args[:1] if is_copy else _targets(func, args, kwargs)
         # Such as `unsqueeze_`, which writes no byte, and which later copies rely on.
         reshapes = not is_copy and torch.Tag.inplace_view in func.tags
@@ -230,6 +249,8 @@ class Trace:
     computed: set[str] = field(default_factory=set)
     uncopied: set[str] = field(default_factory=set)
     combines: bool = False
+    #: What `are_plain` says of the whole load.
+    is_plain: bool = False
 
 
 def trace(
@@ -246,7 +267,7 @@ def trace(
             f"{where} does not fit the model ({misfit}); use a checkpoint of the same model."
         ) from misfit
     found = Trace({number for number, effect in enumerate(effects) if effect.is_read})
-    found.regions = regions(effects)
+    found.regions, found.is_plain = regions(effects), are_plain(effects)
     for name, written in found.regions.items():
         found.written[name] = min(sum(written.values()), stand_ins[name].nbytes)
     for number, (entry, effect) in enumerate(zip(entries, effects, strict=True)):

@@ -109,6 +109,7 @@ class Controller:
         if is_wide and self.engine.layout["data"] > 1:
             is_resuming = any(ranks.vote(lambda: is_resuming, call=call, across_engines=True))
         is_first_serving = is_resuming and state.memory.level == 2
+        may_be_written = is_resuming and state.is_mapped
 
         def wake_weights() -> None:
             is_restoring = is_resuming or WEIGHTS in waking
@@ -123,10 +124,15 @@ class Controller:
             if is_first_serving:
                 self.dummies.warn_of_unwritten()
 
+        def look_back() -> None:
+            for model in self.models if may_be_written else ():
+                model.notice_writes()
+            if is_first_serving:
+                self.saves.warn_if_wasted()
+
         ranks.with_engines(wake_weights, is_wide)
         if is_resuming or KV_CACHE in waking:
-            advise = self.saves.warn_if_wasted if is_first_serving else lambda: None
-            self._map(waking - {WEIGHTS}, advise, call, across_engines=is_wide)
+            self._map(waking - {WEIGHTS}, look_back, call, across_engines=is_wide)
         if is_resuming:
             self.saves.prepare()
 

@@ -85,6 +85,8 @@ def make_live(versions: list[Version], write: Write) -> Outcome:
         model, before = version.model, version.model.digest
         if version.kind is Kind.CHECKPOINT and version.catalog:
             model.origin.move_to(version.catalog)
+        elif version.catalog:
+            model.remember(version.catalog, digests[model])
         model.record_write(digests[model], is_checkpoint=version.kind is Kind.CHECKPOINT)
         outcome.changed |= model.digest != before
     return outcome
@@ -172,17 +174,18 @@ def _stream(
         feeds = list(map(feed, selections))
         loadings = [write.load(model, None, in_place=in_place) for model in models]
         with stream(feeds, models[0].device) as streams:
-            for n, (model, (_, names)) in enumerate(zip(models, selections, strict=True)):
+            for n, (model, (version, names)) in enumerate(zip(models, selections, strict=True)):
                 others = set(range(len(model.storages.sizes))) - model.holding(names or ())
                 model.padding.reset(skip=() if names is None else others)
                 numbered, reads = enumerate(streams[n]), feeds[n].reads
                 loadings[n].open(names)
-                loadings[n].feed(pair for at, pair in numbered if names is None or at in reads)
+                with write.copying(model, is_plain=bool(version.trace and version.trace.is_plain)):
+                    loadings[n].feed(pair for at, pair in numbered if names is None or at in reads)
                 loadings[n].finish()
         write.engine.refresh()
         outcome.bytes_read += sum(each.bytes_read for each in feeds)
         outcome.cold += [each.catalog.core for each in feeds if each.uncached_bytes]
-        return {model: model.live_digests() for model in models}
+        return {model: write.live_digests(model) for model in models}
 
     def needs_room(model: Model, names: set[str] | None) -> bool:
         return bool(model.processed_anew if names is None else model.processed_anew & names)

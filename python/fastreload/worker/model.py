@@ -7,11 +7,14 @@ from functools import partial
 
 import torch
 
+from fastreload._core import CHUNK
 from fastreload.checkpoint.catalog import Catalog
 from fastreload.device import Device, fingerprint
+from fastreload.device.host import Host
 from fastreload.errors import CheckpointError, some
 from fastreload.restore import shared
 from fastreload.restore import snapshot as snapshots
+from fastreload.restore.copies import Copies
 from fastreload.restore.image import Labels
 from fastreload.restore.marks import Marks
 from fastreload.restore.padding import Padding
@@ -53,7 +56,7 @@ class Model:
         self.rearranged: set[str] = set()
         #: The digests that each of the last few checkpoints gave, by its files' time stamps.
         self._versions: dict[object, torch.Tensor] = {}
-        #: A name for the recorded weights, equal only where they are, and how often it has changed.
+        #: A name for the weights, equal only where they are, and how often they may have changed.
         self.digest, self.generation = "", 0
         self._needs_baseline, self.saver = needs_baseline, Saver()
         self.rearranged |= self.validator.find_rearranged(self.origin)
@@ -103,7 +106,12 @@ class Model:
 
     def known_digests(self, catalog: Catalog) -> torch.Tensor | None:
         """Return what these files gave when they were last loaded. They may have changed since."""
-        return self._versions.get(tuple(catalog.files))
+        return self._versions.get(_hint(catalog))
+
+    def remember(self, catalog: Catalog, digests: torch.Tensor) -> None:
+        """Note what these files have given, so that they replay from now on."""
+        others = [pair for pair in self._versions.items() if pair[0] != _hint(catalog)]
+        self._versions = dict([*others[1 - _VERSIONS :], (_hint(catalog), digests)])
 
     def find_storages(self) -> Storages:
         return Storages(self.module.parameters().items(), self._borrowed())
@@ -117,6 +125,13 @@ class Model:
         self.follow_storages()
         return self.device.digests(self.storages.data)
 
+    def new_copies(self) -> Copies | None:
+        """Return what makes a load's copies, if the weights are in host memory."""
+        if not (isinstance(self.device, Host) and all(data.is_cpu for data in self.storages.data)):
+            return None
+        in_place = self.holding(self.layers.in_place) - self.holding(self.processed_anew)
+        return Copies(self.storages, in_place, self.device.limits.threads)
+
     def other_digests(self) -> torch.Tensor:
         """Digest all that a load may write and no replay would put back."""
         others = (("", tensor) for tensor in self.module.other_tensors())
@@ -125,10 +140,27 @@ class Model:
 
     def record(self) -> None:
         """Note the live weights, which must be valid, as those to keep."""
-        before, self.digests, self._has_unread_update = self.digests, self.live_digests(), False
-        if not torch.equal(before, self.digests):
+        before, self.digests = self.digests, self.live_digests()
+        is_new = self._has_unread_update or not torch.equal(before, self.digests)
+        self._has_unread_update = False
+        if is_new:
             self._name_weights(is_checkpoint=False)
         self.padding.keep_optional()
+
+    def notice_writes(self, *, records: bool = False) -> None:
+        """Look at each storage's first chunk, where a trainer's own writes show as a rule.
+
+        Weights that have changed get a name of their own, or with `records` their true one.
+        """
+        self.follow_storages()
+        storages = self.storages
+        heads = self.device.digests([data[:CHUNK] for data in storages.data])
+        recorded = self.digests[storages.first_chunks[:-1]] if storages.fit(self.digests) else None
+        if recorded is None or not torch.equal(heads, recorded):
+            self._has_unread_update = True
+            self.digest, self.generation = secrets.token_hex(16), self.generation + 1
+        if records and self._has_unread_update:
+            self.record()
 
     def changed_parts(self) -> set[Part] | None:
         """Compare the live weights with a load's, or return `None` if that cannot be done."""
@@ -154,6 +186,8 @@ class Model:
         #: Whether a trainer has changed something that those digests do not show.
         self._has_hidden_update = self.layers.hides_weights and not is_checkpoint
         self._name_weights(is_checkpoint=is_checkpoint)
+        # The same name proves nothing, since a trainer may have written what nobody has seen.
+        self.generation += 1
         if is_checkpoint:
             self.loaded_digests = digests
             self._note_load()
@@ -229,9 +263,7 @@ class Model:
 
     def _note_load(self) -> None:
         if self.origin.catalog and self.origin.is_certain:
-            files = tuple(self.origin.catalog.files)
-            others = [pair for pair in self._versions.items() if pair[0] != files]
-            self._versions = dict([*others[1 - _VERSIONS :], (files, self.loaded_digests)])
+            self.remember(self.origin.catalog, self.loaded_digests)
         #: It tells what a trainer has changed since, where anything needs to know.
         self.baseline: Baseline | None = None
         if self._needs_baseline or not self.origin.is_real:
@@ -253,6 +285,8 @@ class Model:
         spared = {numbers[name] for name in self.module.spared()} - {-1}
         self.storages, self.layers, self.validator = storages, layers, validator
         self.padding, self.spared = padding, spared
+        #: The storages that processing has been seen to leave as a load's copies wrote them.
+        self.steady: set[int] = set()
         self._dtypes = {numbers[name]: p.dtype for name, p in parameters.items()}
 
     def _take(self, verbatim: Verbatim | None, store: Store | None, labels: Labels) -> Take:
@@ -279,3 +313,8 @@ class Model:
         except CheckpointError as error:
             logger.warning("A wake cannot take the %s from its checkpoint. %s", self.role, error)
         return None
+
+
+def _hint(catalog: Catalog) -> object:
+    """Return the files' paths and stamps, less the time that a new hard link moves."""
+    return tuple((path, stamp[:-1]) for path, stamp in catalog.files)

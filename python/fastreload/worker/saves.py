@@ -181,6 +181,8 @@ class Saves:
             if isinstance(weights := state[model], Valid | Incomplete):
                 parts = self._changed(model, weights)
                 if parts is not None:
+                    if isinstance(weights, Valid):
+                        model.notice_writes()
                     model.record_changes(parts)
                     chosen[model] = parts
                 elif isinstance(weights, Valid):

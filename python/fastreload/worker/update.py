@@ -17,7 +17,7 @@ from fastreload.options import Restore
 from fastreload.reports import Report
 from fastreload.restore import rows, shared
 from fastreload.restore.stream import Feed, stream
-from fastreload.restore.trace import Effect, Pair, Regions, merged, regions
+from fastreload.restore.trace import Effect, Pair, Regions, are_plain, merged, regions
 from fastreload.worker import load, opening, routing, version
 from fastreload.worker.controller import Controller
 from fastreload.worker.engine import TAGS, Loading, Role
@@ -213,6 +213,8 @@ class Update:
     def load_path(self) -> None:
         catalog = self._sources[0].catalog
         assert catalog
+        # Requests may have taken long to drain, and the old weights are still whole.
+        self._ranks.together(catalog.core.check)
         if self._whole is not None:
             return
 
@@ -379,7 +381,8 @@ class Update:
             if is_new and to_repair(model, self._state[model]) is None:
                 model.padding.reset(skip=model.spared)
             loading.open(found)
-            write(model, loading, used)
+            with transaction.copying(model, is_plain=are_plain([*used.values(), derived])):
+                write(model, loading, used)
 
     def _process(self) -> None:
         for model, loading in self._write.loadings.items():

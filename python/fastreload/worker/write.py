@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -10,6 +10,7 @@ from typing import TypeVar
 import torch
 
 from fastreload.errors import sentence
+from fastreload.restore.copies import Copies
 from fastreload.restore.trace import Regions, merged
 from fastreload.worker.engine import Engine, Loading
 from fastreload.worker.model import Model
@@ -33,6 +34,8 @@ class Write:
         self.loadings: dict[Model, Loading] = {}
         self._other_digests: dict[Model, torch.Tensor] = {}
         self._room: ExitStack | None = None
+        #: For each model that has been fed, its copies, or `None` once they do not show all writes.
+        self._copies: dict[Model, Copies | None] = {}
 
     def run(self, action: Callable[[], T]) -> T:
         """Run `action` on this rank alone. The device has finished its writes when it returns."""
@@ -77,6 +80,7 @@ class Write:
             if isinstance(before, Writing):
                 raise AssertionError(f"Another write has the {model.role} open.")
             if isinstance(before, Valid):
+                model.notice_writes(records=True)
                 model.padding.keep_optional()
             state.become(model, Writing(before, {}))
             self.models.append(model)
@@ -90,8 +94,27 @@ class Write:
             self._other_digests[model] = model.other_digests()
         if model not in self.loadings or not in_place:
             self.loadings[model] = model.layers.loading(in_place)
+        if not in_place:
+            self._copies[model] = None
         self.open(model, regions)
         return self.loadings[model]
+
+    def copying(self, model: Model, *, is_plain: bool) -> AbstractContextManager[None]:
+        """Surround each feed of an open model. `is_plain` is what `are_plain` says of the feed."""
+        if not is_plain:
+            self._copies[model] = None
+        elif model not in self._copies:
+            self._copies[model] = model.new_copies()
+        copies = self._copies[model]
+        return copies.taking() if copies else nullcontext()
+
+    def live_digests(self, model: Model) -> torch.Tensor:
+        """Call it once the model's load has finished."""
+        model.follow_storages()
+        copies, self._copies[model] = self._copies.get(model), None
+        if copies and copies.storages is model.storages:
+            return copies.digests(model.steady)
+        return model.live_digests()
 
     def writing(self, model: Model) -> Writing:
         if not isinstance(weights := self.state[model], Writing):
@@ -109,17 +132,18 @@ class Write:
         loading.finish()
 
     def digests(self) -> dict[Model, torch.Tensor]:
-        return self.step(lambda: {model: model.live_digests() for model in self.models})
+        return self.step(lambda: {model: self.live_digests(model) for model in self.models})
 
     def commit(self, outcome: Callable[[Model], Weights] = lambda _: Valid()) -> None:
         self.step(self._give_back_room)
         for model in self.models:
             self.state.become(model, outcome(model))
-        self.models, self.loadings = [], {}
+        self.models, self.loadings, self._copies = [], {}, {}
 
     def abort(self, error: str) -> None:
         """End the write on this rank. It may be called twice, and it never raises."""
         models, loadings, self.models, self.loadings = self.models, self.loadings, [], {}
+        self._copies = {}
         for model in models:
             # Until the layers are back in order, nothing else is known of the weights.
             left = tidy(partial(self._abandon, model, loadings.get(model), error))

@@ -3,9 +3,11 @@
 //! A [`Catalog`] says where each tensor lies. A [`Stream`] brings tensors through
 //! [`Staging`] to a consumer. A [`Plan`] maps file ranges to live storages, and
 //! [`replay`] writes them there and takes their digests. A [`Ring`] writes them to a GPU.
+//! A [`Copier`] does as a replay does, for the copies that a model's own code asks for.
 
 mod batch;
 mod catalog;
+mod copier;
 mod digest;
 mod driver;
 mod error;
@@ -16,6 +18,7 @@ mod parallel;
 mod piece;
 mod plan;
 mod prefetch;
+mod progress;
 mod read;
 mod region;
 mod replay;
@@ -28,6 +31,7 @@ mod summing;
 
 pub use batch::{Batch, Item};
 pub use catalog::{Catalog, Tensor};
+pub use copier::{Copier, Layout};
 pub use digest::{CHUNK, KEYS, digest, digest_memory};
 pub use driver::Context;
 pub use error::{Error, Result};

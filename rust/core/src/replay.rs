@@ -2,63 +2,16 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
-use std::slice;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
-use crate::digest::{Sums, finish, merge};
 use crate::parallel::{self, Poll};
+use crate::progress::{Progress, Write};
 use crate::read::{ALIGN, REQUEST, Scratch};
-use crate::region::Region;
-use crate::{CHUNK, Error, File, Piece, Plan, ReadOptions, Reader, Result, Span, digest, summing};
+use crate::{CHUNK, Error, File, Piece, Plan, ReadOptions, Reader, Result, Span, digest};
 
 /// Neighbouring cached requests that one thread takes. It then faults in by itself most of the
 /// huge pages that it writes.
 const CACHED_RUN: usize = 4;
-
-/// A copy into one chunk.
-struct Write {
-    file: usize,
-    region: Region,
-    /// The place of its first row in the chunk.
-    at: u64,
-    /// Numbered through all the plans.
-    chunk: usize,
-    chunk_address: usize,
-    chunk_len: u64,
-}
-
-#[derive(Default)]
-struct Progress {
-    written: u64,
-    /// How many of those bytes are in `sums`, which are kept only until the chunk is whole.
-    summed: u64,
-    sums: Option<Box<Sums>>,
-    digest: u64,
-}
-
-impl Progress {
-    /// Takes the chunk's digest if this write was its last.
-    ///
-    /// # Safety
-    /// The write must have ended, and must be counted only once.
-    unsafe fn count(&mut self, write: &Write, sums: Option<&Sums>) {
-        self.written += write.region.bytes();
-        if let Some(sums) = sums {
-            self.summed += write.region.bytes();
-            merge(self.sums.get_or_insert_default(), sums);
-        }
-        if self.written == write.chunk_len {
-            let len = write.chunk_len as usize;
-            self.digest = match self.sums.take() {
-                Some(sums) if self.summed == write.chunk_len => finish(&sums, len),
-                // SAFETY: every write to this chunk has ended, as the count shows.
-                _ => digest(unsafe { slice::from_raw_parts(write.chunk_address as _, len) }),
-            };
-        }
-    }
-}
 
 /// The outcome of one plan.
 #[derive(Debug)]
@@ -82,14 +35,8 @@ pub fn replay(
             return Err(Error::Argument("the storages do not have the plan's sizes".into()));
         }
         for (chunk, part) in plan.parts() {
-            writes.extend(Region::from(&part).requests().map(|(within, region)| Write {
-                file: files.len() + part.file,
-                region,
-                at: part.at % CHUNK + within,
-                chunk: chunks + chunk,
-                chunk_address: storages[part.storage].address + (part.at / CHUNK * CHUNK) as usize,
-                chunk_len: plan.chunk_len(&part),
-            }));
+            let part = Piece { file: files.len() + part.file, ..part };
+            writes.extend(Write::of(&part, &storages[part.storage], chunks + chunk));
         }
         files.extend_from_slice(&plan.files);
         chunks += plan.chunk_count();
@@ -99,7 +46,7 @@ pub fn replay(
 
     let reader = Reader::new(&files, options)?;
     let all_cached = jobs.iter().all(|(range, writes)| reader.is_cached(writes[0].file, range));
-    let progress: Vec<Mutex<Progress>> = (0..chunks).map(|_| Mutex::default()).collect();
+    let progress = Progress::new(chunks);
     let runs: Vec<_> = jobs.chunks(if all_cached { CACHED_RUN } else { 1 }).collect();
     parallel::map(&runs, reader.threads(all_cached), poll, |run, scratch| {
         run.iter().try_for_each(|(range, writes)| {
@@ -108,7 +55,7 @@ pub fn replay(
         })
     })?;
 
-    let mut digests = progress.into_iter().map(|chunk| chunk.into_inner().digest);
+    let mut digests = progress.digests().map(Option::unwrap_or_default);
     let mut uncached = reader.uncached_bytes();
     let of_plan = |(plan, _): &(&Plan, _)| Replayed {
         digests: digests.by_ref().take(plan.chunk_count()).collect(),
@@ -142,17 +89,14 @@ unsafe fn carry_out(
     reader: &Reader,
     range: &Range<u64>,
     writes: &[Write],
-    progress: &[Mutex<Progress>],
+    progress: &Progress,
     scratch: &mut Scratch,
 ) -> Result<()> {
     reader.view(writes[0].file, range, scratch, |source| {
         for write in writes {
             let from = source + (write.region.start - range.start) as usize;
             // SAFETY: the write lies in the range that was read, and the caller has its target.
-            unsafe {
-                let sums = summing::copy(&write.region, from, write.chunk_address, write.at);
-                progress[write.chunk].lock().count(write, sums.as_ref());
-            }
+            unsafe { progress.write(write, from) };
         }
     })
 }

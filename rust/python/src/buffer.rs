@@ -5,7 +5,9 @@
 #![allow(unsafe_code)]
 
 use std::ptr::{self, NonNull};
+use std::slice;
 
+use fastreload_core::Layout;
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -32,11 +34,48 @@ struct Tensor {
     byte_offset: usize,
 }
 
+fn tensor_of<'a>(capsule: &'a Bound<PyCapsule>) -> PyResult<&'a Tensor> {
+    // SAFETY: the capsule's name says what it holds.
+    Ok(unsafe { capsule.pointer_checked(Some(c"dltensor"))?.cast::<Tensor>().as_ref() })
+}
+
+/// The bytes of a tensor in host memory, if in order they are evenly spaced rows.
+pub fn layout_of(capsule: &Bound<PyCapsule>) -> PyResult<Option<Layout>> {
+    let tensor = tensor_of(capsule)?;
+    let is_usable = HOST_DEVICES.contains(&tensor.device_type) && !tensor.data.is_null();
+    if !is_usable || tensor.strides.is_null() || tensor.dimensions < 1 {
+        return Ok(None);
+    }
+    let dimensions = tensor.dimensions.unsigned_abs() as usize;
+    // SAFETY: there is a size and a stride for each dimension.
+    let (sizes, strides) = unsafe {
+        (
+            slice::from_raw_parts(tensor.shape, dimensions),
+            slice::from_raw_parts(tensor.strides, dimensions),
+        )
+    };
+    let item = u64::from(tensor.bits) * u64::from(tensor.lanes) / 8;
+    let (mut width, mut count, mut step) = (item, 1, item);
+    for (&size, &stride) in sizes.iter().zip(strides).rev().filter(|(size, _)| **size != 1) {
+        let Ok(stride) = u64::try_from(stride).map(|stride| stride * item) else { return Ok(None) };
+        if count == 1 && stride == width {
+            width *= size as u64;
+            step = width;
+        } else if count == 1 && stride > width && width > item {
+            (count, step) = (size as u64, stride);
+        } else if stride == count * step {
+            count *= size as u64;
+        } else {
+            return Ok(None);
+        }
+    }
+    Ok(Some(Layout { address: tensor.data as usize + tensor.byte_offset, width, count, step }))
+}
+
 /// The bytes of a flat `uint8` tensor in host memory, which last as long as its capsule.
 pub fn bytes_of(capsule: &Bound<PyCapsule>) -> PyResult<*mut [u8]> {
     let refusal = || PyValueError::new_err("a storage must be flat bytes in host memory");
-    // SAFETY: the capsule's name says what it holds.
-    let tensor = unsafe { capsule.pointer_checked(Some(c"dltensor"))?.cast::<Tensor>().as_ref() };
+    let tensor = tensor_of(capsule)?;
     let is_bytes = (tensor.type_code, tensor.bits, tensor.lanes) == BYTE;
     if !(is_bytes && tensor.dimensions == 1 && HOST_DEVICES.contains(&tensor.device_type)) {
         return Err(refusal());

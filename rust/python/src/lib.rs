@@ -2,6 +2,7 @@
 
 mod buffer;
 mod catalog;
+mod copier;
 mod errors;
 mod plan;
 mod ring;
@@ -15,6 +16,8 @@ mod _core {
     const DEBUG_BUILD: bool = cfg!(debug_assertions);
     #[pymodule_export]
     use crate::catalog::Catalog;
+    #[pymodule_export]
+    use crate::copier::Copier;
     #[pymodule_export]
     use crate::plan::{Plan, Prefetch, digest_keys, digest_memory, replay};
     #[pymodule_export]

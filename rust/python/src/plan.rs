@@ -10,10 +10,10 @@ use crate::catalog::Catalog;
 use crate::errors::{detached, polled, raise};
 use crate::stream::{Staging, Stream};
 
-type Bytes<'py> = Bound<'py, PyByteArray>;
-type Storages<'py> = Vec<Bound<'py, PyCapsule>>;
+pub type Bytes<'py> = Bound<'py, PyByteArray>;
+pub type Storages<'py> = Vec<Bound<'py, PyCapsule>>;
 
-fn packed<'py>(py: Python<'py>, digests: &[u64]) -> Bytes<'py> {
+pub fn packed<'py>(py: Python<'py>, digests: &[u64]) -> Bytes<'py> {
     PyByteArray::new(py, &digests.iter().flat_map(|d| d.to_ne_bytes()).collect::<Vec<_>>())
 }
 
