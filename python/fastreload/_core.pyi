@@ -64,6 +64,8 @@ class Catalog:
         """What `files` gives for each open file, but as it is now."""
     def check(self) -> None:
         """Raise `CheckpointError` unless `is_intact`."""
+    def is_like(self, other: Catalog) -> bool:
+        """Whether both have the same tensors in the same places, in files of the same sizes."""
     def is_intact(self) -> bool:
         """Whether time stamps prove that nobody wrote to the open files, wherever they are now."""
     def may_be_intact(self) -> bool:
@@ -143,6 +145,8 @@ class Plan:
     def covered(self) -> list[bool]: ...
     def only(self, keep: Sequence[bool]) -> Plan: ...
     def join(self, other: Plan) -> Plan: ...
+    def moved(self, old: Catalog, new: Catalog) -> Plan:
+        """The same plan, reading `new` in place of `old`, which it must be like."""
     def source(self, chunk: int) -> str | None:
         """The path that the chunk's first byte comes from."""
     def digests(self, threads: int, poll: Callable[[], object] | None = None) -> bytearray:

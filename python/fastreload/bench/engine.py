@@ -74,9 +74,9 @@ class Engine:
     def sleep(self) -> float:
         return timed(lambda: self._llm.sleep(level=1 if self._method is Method.LEVEL_1 else 2))
 
-    def get_ready(self) -> None:
+    def get_ready(self, is_timed: bool) -> None:
         """Do what comes before the next wake, and is no part of its time."""
-        if self._is_on_cpu:
+        if is_timed and self._is_on_cpu:
             self._rpc("make_resident")
         self._visits += 1
         if self._method is Method.STREAM:

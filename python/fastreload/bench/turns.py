@@ -38,7 +38,7 @@ class Turn:
     def cycle(self, mode: str, is_timed: bool) -> dict[str, float]:
         """Wake and sleep once. An untimed cycle is watched more closely than a timed one can be."""
         row, pids, engine = self.row, self.facts.worker_pids, self._engine
-        engine.get_ready()
+        engine.get_ready(is_timed)
         machine.set_cache([*self.facts.files, *map(Path, engine.images())], mode)
         if is_timed:
             if self.facts.device == "CPU":
@@ -64,7 +64,7 @@ class Turn:
         return times
 
     def finish(self) -> None:
-        self._engine.get_ready()
+        self._engine.get_ready(False)
         self._engine.wake()
         self._engine.settle()
         self._compare()

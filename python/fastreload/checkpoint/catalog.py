@@ -34,12 +34,15 @@ _Listing = tuple[list[tuple[Path, str]], dict[str, int]]
 class Catalog:
     """Keeps its files open, so it reads the same bytes after they are replaced or deleted."""
 
-    def __init__(self, locations: Sequence[Location]) -> None:
+    def __init__(self, locations: Sequence[Location], earlier: "Catalog | None" = None) -> None:
+        """If its tensors lie as those of `earlier` do, the two share one list of `entries`."""
         self.locations = tuple(locations)
         self._listing = self._list()
         _allow_open_files(len(self._listing[0]))
         self.core = _core.Catalog(*self._listing)
         self.files = self.core.files()
+        if earlier and self.core.is_like(earlier.core):
+            vars(self)["entries"] = earlier.entries
 
     def __str__(self) -> str:
         return repr(str(self.locations[0].path))
@@ -57,7 +60,7 @@ class Catalog:
         unchanged = self._list() == self._listing and all(
             _stamp(Path(path)) == stamp for path, stamp in self.files
         )
-        return self if unchanged else Catalog(self.locations)
+        return self if unchanged else Catalog(self.locations, self)
 
     def is_same(self, other: "Catalog | None") -> bool:
         """Whether both were opened on the same versions of the same files."""

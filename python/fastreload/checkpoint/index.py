@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -32,14 +33,20 @@ class _Damaged(Exception):
 
 def read(index: Path) -> Shards:
     try:
-        weight_map = _weight_map(_parse(_contents(index)))
-        paths = _paths(set(weight_map.values()))
+        paths, owners = _shards(_contents(index))
     except _Damaged as problem:
         raise CheckpointError(f"{str(index)!r} {problem}; download or save it again.") from None
+    return Shards([index.parent / path for path in paths], dict(owners))
+
+
+@lru_cache(maxsize=1)
+def _shards(data: bytes) -> tuple[list[PurePosixPath], dict[str, int]]:
+    """A reload reads its index several times, and the saves of one trainer have the same."""
+    weight_map = _weight_map(_parse(data))
+    paths = _paths(set(weight_map.values()))
     numbers = {path: number for number, path in enumerate(sorted(set(paths.values())))}
     shard_of = {file: numbers[path] for file, path in paths.items()}
-    owners = {name: shard_of[file] for name, file in weight_map.items()}
-    return Shards([index.parent / path for path in numbers], owners)
+    return list(numbers), {name: shard_of[file] for name, file in weight_map.items()}
 
 
 def _contents(index: Path) -> bytes:

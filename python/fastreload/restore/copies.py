@@ -17,7 +17,7 @@ from fastreload.device import memory
 from fastreload.restore.storages import Storages
 
 #: How far the model's code may run ahead. Each copy keeps its source, and so its staging.
-_AHEAD_BYTES = 32 << 20
+_AHEAD_BYTES = 64 << 20
 _TORCHS_COPY = torch.Tensor.copy_
 
 #: The `Copies` that each thread is loading into. `Tensor.copy_` is ours while there is any.

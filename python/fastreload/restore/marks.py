@@ -45,6 +45,7 @@ class _Slots:
         self._float = dtype if dtype in _NANS else None
         self._word, self._mark = _NANS.get(dtype, pattern)
         self._words = self._within(data)
+        self._marks = self._words.new_full((1,), self._mark)
         self._chosen: torch.Tensor | slice = slice(None)
 
     def choose(self, loaded: torch.Tensor) -> None:
@@ -58,6 +59,8 @@ class _Slots:
     def check(self) -> tuple[bool, bool]:
         """Return whether some slot holds no weight yet, and whether any has changed."""
         words = self._words[self._chosen]
+        if len(words) and torch.equal(words, self._marks.expand(len(words))):
+            return True, False
         marked = words == self._mark
         void = words.view(self._float).isnan() if self._float else marked
         return bool(void.any()), not marked.all()

@@ -50,8 +50,15 @@ class Storages:
             torch.tensor(counts, dtype=torch.int64, device="cpu")
         )
 
-    def is_same(self, other: "Storages") -> bool:
-        return list(self.numbers) == list(other.numbers) and self.sizes == other.sizes
+    def are_of(self, tensors: Iterable[tuple[str, torch.Tensor]], without: Collection[int]) -> bool:
+        """Whether the same arguments would give the same storages now."""
+        sizes: dict[int, int] = {}
+        for _, tensor in tensors:
+            if not tensor.is_meta and tensor.numel():
+                storage = tensor.untyped_storage()
+                if (at := storage.data_ptr()) not in without:
+                    sizes[at] = max(sizes.get(at, 0), storage.nbytes())
+        return list(sizes.items()) == list(zip(self.numbers, self.sizes, strict=True))
 
     def fit(self, digests: torch.Tensor) -> bool:
         """Whether there is one digest for each chunk."""

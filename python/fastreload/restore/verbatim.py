@@ -1,5 +1,6 @@
 """Finds the chunks of a model's storages that its checkpoint holds as they are in memory."""
 
+import copy
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -28,11 +29,6 @@ class _Parameter(NamedTuple):
     hints: list[Hint]
     #: Until the files have shown whether its rows are still where the load put them.
     sample: Sample | None
-
-
-class _Read(NamedTuple):
-    plan: _core.Plan
-    digests: torch.Tensor
 
 
 class Verbatim:
@@ -64,14 +60,32 @@ class Verbatim:
                 sample = Sample(live) if live.numel() and Sample.can_take(live) else None
                 start = int(live.storage_offset()) * live.itemsize
                 self._parameters.append(_Parameter(storage, start, own, sample))
-        self._read: _Read | None = None
-        #: The files' time stamps when they last gave the digests in `_read`.
+        #: The plan, once it follows the rows that a kernel has moved.
+        self._plan: _core.Plan | None = None
+        #: The digests that the files first gave for it.
+        self._digests: torch.Tensor | None = None
+        #: The files' time stamps when they last gave those.
         self._stamps: Sequence[object] = []
 
     @property
     def plan(self) -> _core.Plan:
         """Until the files have been read, it takes every row to be where the load put it."""
-        return self._read.plan if self._read else self.plan_from(self.catalog)
+        return self._plan or self.plan_from(self.catalog)
+
+    def moved_to(self, catalog: Catalog) -> "Verbatim | None":
+        """Return the same for other files, none of them read, if their tensors lie as these do."""
+        if not (self._plan and catalog.entries is self.catalog.entries):
+            return None
+        moved = copy.copy(self)
+        moved.catalog, moved._plan = catalog, self._plan.moved(self.catalog.core, catalog.core)
+        moved._digests, moved._stamps = None, []
+        return moved
+
+    def note_replay(self, plan: _core.Plan, digests: torch.Tensor) -> None:
+        """Take it that this plan, which fills every chunk, has just read these from the files."""
+        self._plan, self._digests = plan, digests
+        self._parameters = [each._replace(sample=None) for each in self._parameters]
+        self._stamps = [stamp for _, stamp in self.catalog.files]
 
     def plan_from(self, catalog: Catalog, poll: Poll = never) -> _core.Plan:
         """Plan by name, which finds the same tensors in files that were saved anew."""
@@ -89,28 +103,28 @@ class Verbatim:
 
     def matching(self, digests: torch.Tensor) -> torch.Tensor:
         """Mark the chunks that have these digests in the files: none, until those are read."""
-        if not self._read:
+        if self._digests is None:
             return torch.zeros_like(digests, dtype=torch.bool)
-        return covered(self._read.plan) & (self._read.digests == digests)
+        return covered(self.plan) & (self._digests == digests)
 
     def is_sound(self, poll: Poll = never) -> bool:
         """Whether the open files give the digests that they first gave. This reads them."""
         try:
             stamps = self.catalog.core.stamps()
-            plan = self._read.plan if self._read else self._plan_as_live(poll)
-            digests = words(plan.digests(self._threads, poll))
+            self._plan = self._plan or self._plan_as_live(poll)
+            digests = words(self._plan.digests(self._threads, poll))
         except CheckpointError as error:
             logger.warning("fastreload cannot take weights from the checkpoint. %s", error)
             return False
-        self._read = self._read or _Read(plan, digests)
-        is_same = torch.equal(digests, self._read.digests)
+        self._digests = digests if self._digests is None else self._digests
+        is_same = torch.equal(digests, self._digests)
         self._stamps = stamps if is_same else []
         return is_same
 
     def is_current(self, poll: Poll = never) -> bool:
         """The same answer, but the files are read again only if their time stamps have moved."""
         with suppress(CheckpointError):
-            if self._read and self.catalog.core.stamps() == self._stamps:
+            if self._digests is not None and self.catalog.core.stamps() == self._stamps:
                 return True
         return self.is_sound(poll)
 

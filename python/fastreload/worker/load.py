@@ -85,6 +85,8 @@ def make_live(versions: list[Version], write: Write) -> Outcome:
         model, before = version.model, version.model.digest
         if version.kind is Kind.CHECKPOINT and version.catalog:
             model.origin.move_to(version.catalog)
+            if version.snapshot and outcome.route is Route.REPLAY:
+                model.note_replay(version.snapshot)
         elif version.catalog:
             model.remember(version.catalog, digests[model])
         model.record_write(digests[model], is_checkpoint=version.kind is Kind.CHECKPOINT)

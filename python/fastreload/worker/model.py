@@ -22,6 +22,7 @@ from fastreload.restore.parts import Baseline, Changes, Part, cut
 from fastreload.restore.snapshot import Snapshot
 from fastreload.restore.storages import Storages, address
 from fastreload.restore.store import Store
+from fastreload.restore.trace import Trace
 from fastreload.restore.verbatim import Verbatim
 from fastreload.worker.engine import Module
 from fastreload.worker.saver import Saver, Take
@@ -118,8 +119,9 @@ class Model:
 
     def follow_storages(self) -> None:
         """Notice that a parameter has been given new memory, as by `parameter.data = tensor`."""
-        if not self.storages.is_same(found := self.find_storages()):
-            self._examine(found)
+        tensors, borrowed = self.module.parameters().items(), self._borrowed()
+        if not self.storages.are_of(tensors, borrowed):
+            self._examine(Storages(tensors, borrowed))
 
     def live_digests(self) -> torch.Tensor:
         self.follow_storages()
@@ -152,7 +154,6 @@ class Model:
 
         Weights that have changed get a name of their own, or with `records` their true one.
         """
-        self.follow_storages()
         storages = self.storages
         heads = self.device.digests([data[:CHUNK] for data in storages.data])
         recorded = self.digests[storages.first_chunks[:-1]] if storages.fit(self.digests) else None
@@ -196,6 +197,8 @@ class Model:
                 saved and saved.verbatim and saved.verbatim.catalog.is_same(self.origin.catalog)
             ):
                 self.saver.forget()
+            catalog = self.origin.catalog
+            self._known = self._known and catalog and self._known_in(catalog)
 
     def save(self, store: Store, labels: Labels, *, whole: bool) -> Snapshot:
         """Make sure that files hold every recorded byte that a sleep discards."""
@@ -232,6 +235,18 @@ class Model:
             return None
         is_same = catalog.is_same(saved.verbatim.catalog)
         return saved if is_same and torch.equal(saved.digests, self.loaded_digests) else None
+
+    def verbatim_in(self, catalog: Catalog, trace: Trace) -> Verbatim:
+        """Say where the checkpoint seems to hold the storages' bytes. This reads no file."""
+        known = self._known and self._known.moved_to(catalog)
+        parameters = self.module.parameters
+        return known or Verbatim(catalog, trace.hints, parameters(), self.storages, self.device)
+
+    def note_replay(self, snapshot: Snapshot) -> None:
+        """Spare the next sleep a reading of files that a replay has just verified in full."""
+        if snapshot.verbatim and snapshot.storages is self.storages and snapshot.wanted.all():
+            snapshot.verbatim.note_replay(snapshot.plan, snapshot.digests)
+            self._known = snapshot.verbatim
 
     def plain_layers(self) -> set[str]:
         """Name the parameters of each layer that can be processed again with no change to them."""
@@ -287,6 +302,8 @@ class Model:
         self.padding, self.spared = padding, spared
         #: The storages that processing has been seen to leave as a load's copies wrote them.
         self.steady: set[int] = set()
+        #: Where the checkpoint that was loaded last seems to hold these storages' bytes.
+        self._known: Verbatim | None = None
         self._dtypes = {numbers[name]: p.dtype for name, p in parameters.items()}
 
     def _take(self, verbatim: Verbatim | None, store: Store | None, labels: Labels) -> Take:
@@ -298,18 +315,21 @@ class Model:
             storages, digests, verbatim, store, labels, earlier, skipped=skipped, stop=stop
         )
 
+    def _known_in(self, catalog: Catalog) -> Verbatim | None:
+        known = self._known
+        return (
+            known if known and catalog.is_same(known.catalog) else known and known.moved_to(catalog)
+        )
+
     def _verbatim(self) -> Verbatim | None:
-        saved = self.saver.last
-        known = saved.verbatim if saved and saved.storages is self.storages else None
         if not self.origin.catalog:
             return None
         try:
             catalog = self.origin.as_loaded()
-            if known and catalog.is_same(known.catalog):
-                return known
-            trace, parameters = self.validator.check(catalog), self.module.parameters()
-            if trace:
-                return Verbatim(catalog, trace.hints, parameters, self.storages, self.device)
+            self._known = self._known_in(catalog)
+            if not self._known and (trace := self.validator.check(catalog)):
+                self._known = self.verbatim_in(catalog, trace)
+            return self._known
         except CheckpointError as error:
             logger.warning("A wake cannot take the %s from its checkpoint. %s", self.role, error)
         return None

@@ -63,8 +63,8 @@ def open_checked(engine: Engine, model: Model | None, place: Path) -> Catalog | 
 
 def is_tied(entry: Entry, tied_shape: Collection[int] | None) -> bool:
     """Whether this is the target's embedding or, under any name, the head that is tied to it."""
-    is_other = is_in_a_layer(entry.name) or _POSITIONS.search(entry.name)
-    return tied_shape is not None and entry.shape == tuple(tied_shape) and not is_other
+    has_shape = tied_shape is not None and entry.shape == tuple(tied_shape)
+    return has_shape and not (is_in_a_layer(entry.name) or _POSITIONS.search(entry.name))
 
 
 def _check_tied(catalog: Catalog, tied_shape: Collection[int] | None) -> None:

@@ -55,7 +55,8 @@ class Origin:
                 if source.path.is_relative_to(self.place)
                 else source
                 for source in self.catalog.locations
-            ]
+            ],
+            self.catalog,
         )
 
     def as_loaded(self) -> Catalog:

@@ -112,7 +112,9 @@ def _load(
         model.origin.name = names.get(model.role) or model.origin.name
     if (moved := names.get(Role.TARGET)) and moved != engine.checkpoint():
         engine.set_checkpoint(moved[0])
-    controller.saves.prepare()
+    if not state.memory.tags:
+        # Otherwise it would slow the wake that follows, which begins it too.
+        controller.saves.prepare()
     return outcome
 
 

@@ -48,7 +48,8 @@ class Validator:
                 logger.warning("fastreload is slower for this model's loading code: %s", error)
         reads = self._first.reads if self._first else ()
         self.read_names = {name for number, name in enumerate(self.entries) if number in reads}
-        self._last = _layout(self.entries.values()), self._first
+        #: The tensors that were last checked, and their trace.
+        self._last = catalog.entries if catalog else [], self._first
         self._effects: dict[tuple[object, ...], Effect] = {}
 
     def known_regions(self) -> Regions:
@@ -88,15 +89,16 @@ class Validator:
 
     def check(self, catalog: Catalog) -> Trace | None:
         """Raise unless `catalog` fills the model. Return `None` if the model cannot be traced."""
-        if (layout := _layout(catalog.entries)) != self._last[0]:
+        entries, found = self._last
+        if catalog.entries is not entries and _layout(catalog.entries) != _layout(entries):
             found = None
             self.check_shapes(catalog)
             if self._first or not self.entries:
                 with self._layers.tracing() as model:
                     found = trace.trace(model.load, catalog, *model[1:])
                 self._check_coverage(found, catalog)
-            self._last = layout, found
-        return self._last[1]
+        self._last = catalog.entries, found
+        return found
 
     def unwritten(self, written: Regions, *, with_optional: bool = False) -> list[str]:
         """Name the parameters that a whole load would write more of."""

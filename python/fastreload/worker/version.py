@@ -14,7 +14,6 @@ from fastreload.checkpoint.catalog import Catalog
 from fastreload.restore import snapshot as snapshots
 from fastreload.restore.snapshot import Snapshot
 from fastreload.restore.trace import Trace
-from fastreload.restore.verbatim import Verbatim
 from fastreload.worker.model import Model
 from fastreload.worker.state import Discarded, Valid, Weights
 
@@ -98,11 +97,7 @@ def of_checkpoint(
     is_untouched |= isinstance(weights, Discarded) and not (weights.written or weights.error)
     is_live = is_untouched and is_same_files and not model.is_updated
     saved = model.saved_from(catalog) if is_live else None
-    snapshot = saved or snapshots.expect(
-        model.storages,
-        digests,
-        Verbatim(catalog, trace.hints, model.module.parameters(), model.storages, model.device),
-    )
+    snapshot = saved or snapshots.expect(model.storages, digests, model.verbatim_in(catalog, trace))
     lacking = set(model.storages.names_in(snapshot.lacking | model.spared))
     if trace.computed:
         lacking |= {"", *(name for name, each in trace.sources.items() if each & trace.computed)}

@@ -14,7 +14,7 @@ use crate::{Error, File, ReadOptions, Reader, Result};
 /// Opening waits on storage, not on a core.
 const OPENERS: usize = 16;
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq, Eq)]
 pub struct Tensor {
     pub name: String,
     pub dtype: Dtype,
@@ -36,6 +36,13 @@ pub struct Catalog {
 }
 
 impl Catalog {
+    /// Whether both have the same tensors in the same places, as saves of one trainer do.
+    pub fn is_like(&self, other: &Self) -> bool {
+        let size = |file: &Arc<File>| file.stamp.size;
+        self.tensors == other.tensors
+            && self.files.iter().map(size).eq(other.files.iter().map(size))
+    }
+
     /// Opens and validates `shards`, each a path and a prefix for its names.
     ///
     /// `owners` is the index: for a prefixed name, the shard that it comes from.

@@ -13,8 +13,8 @@ use crate::parallel::{self, Poll};
 use crate::progress::{Progress, Write};
 use crate::{CHUNK, Piece, Result, Rows, Span, digest_memory};
 
-/// Enough to hide the cost of a hand-over.
-const CHUNKS_PER_JOB: usize = 4;
+/// Enough to hide the cost of waking a thread.
+const WRITES_PER_JOB: usize = 16;
 
 /// Evenly spaced rows in host memory.
 #[derive(Clone, Copy, Debug)]
@@ -48,6 +48,8 @@ pub struct Copier<'a> {
     /// The end of each range that a copy has been given, by its start.
     taken: BTreeMap<usize, usize>,
     progress: Arc<Progress>,
+    /// The writes that wait for their job to fill.
+    unsent: Vec<Write>,
     queue: Option<(Sender<Job>, Receiver<Job>)>,
     pending: (Sender<()>, Receiver<()>),
     threads: Vec<JoinHandle<()>>,
@@ -69,6 +71,7 @@ impl<'a> Copier<'a> {
             open,
             taken: BTreeMap::new(),
             progress: Arc::new(Progress::new(chunks)),
+            unsent: vec![],
             queue: Some((sender, jobs.clone())),
             pending: unbounded(),
             threads: vec![],
@@ -103,17 +106,16 @@ impl<'a> Copier<'a> {
         let rows = Rows { count, file_step: step, memory_step: width };
         let (at, offset) = ((target - span.address) as u64, address as u64);
         let piece = Piece { storage: number, at, len: width, file: 0, offset, rows }.simplified();
-        let chunks: Vec<_> = (at / CHUNK..(at + piece.bytes()).div_ceil(CHUNK)).collect();
-        for some in chunks.chunks(CHUNKS_PER_JOB) {
-            let mut writes = vec![];
-            for &chunk in some {
-                for part in piece.within(&(chunk * CHUNK..(chunk + 1) * CHUNK)) {
-                    writes.extend(Write::of(&part, span, first_chunk + chunk as usize));
-                }
+        let mut writes = vec![];
+        for chunk in at / CHUNK..(at + piece.bytes()).div_ceil(CHUNK) {
+            for part in piece.within(&(chunk * CHUNK..(chunk + 1) * CHUNK)) {
+                writes.extend(Write::of(&part, span, first_chunk + chunk as usize));
             }
-            if let Some((queue, _)) = &self.queue {
-                // Cannot fail: `queue` holds a receiver.
-                drop(queue.send(Job { writes, _pending: self.pending.0.clone() }));
+        }
+        for write in writes {
+            self.unsent.push(write);
+            if self.unsent.len() == WRITES_PER_JOB {
+                self.send();
             }
         }
         self.taken.insert(target, end);
@@ -130,6 +132,7 @@ impl<'a> Copier<'a> {
 
     /// Helps with the copies, and returns once all have ended.
     pub fn wait(&mut self) {
+        self.send();
         if let Some((_, jobs)) = &self.queue {
             jobs.try_iter().for_each(|job| carry_out(&self.progress, &job));
         }
@@ -162,6 +165,14 @@ impl<'a> Copier<'a> {
         }
         let mut read = digest_memory(&unknown, threads, poll)?.into_iter();
         Ok(known.into_iter().filter_map(|digest| digest.or_else(|| read.next())).collect())
+    }
+
+    fn send(&mut self) {
+        if let Some((queue, _)) = self.queue.as_ref().filter(|_| !self.unsent.is_empty()) {
+            let writes = std::mem::take(&mut self.unsent);
+            // Cannot fail: `queue` holds a receiver.
+            drop(queue.send(Job { writes, _pending: self.pending.0.clone() }));
+        }
     }
 
     /// The last open storage that starts before the range ends, if it reaches into the range.

@@ -108,6 +108,18 @@ impl Plan {
         Self::new([&self.files[..], &other.files].concat(), self.sizes.clone(), pieces)
     }
 
+    /// The same plan, with each of the files `from` replaced by the one in its place in `to`.
+    pub fn moved(&self, from: &[Arc<File>], to: &[Arc<File>]) -> Result<Self> {
+        let twin = |file: &Arc<File>| {
+            let found = from.iter().zip(to).find(|(old, _)| Arc::ptr_eq(old, file));
+            let found = found.filter(|(old, new)| old.stamp.size == new.stamp.size);
+            found.map(|(_, new)| new.clone())
+        };
+        let files = self.files.iter().map(twin).collect::<Option<_>>();
+        let files = files.ok_or(Error::Argument("the files are not alike".into()))?;
+        Ok(Self { files, ..self.clone() })
+    }
+
     /// Whether each chunk is filled.
     pub fn covered(&self) -> Vec<bool> {
         self.covered.clone()

@@ -20,6 +20,8 @@ pub(crate) const REQUEST: u64 = 4 << 20;
 const HUGE_PAGE: u64 = 2 << 20;
 /// Requests in flight that keep a fast disk busy.
 const QUEUE_DEPTH: usize = 16;
+/// The most of the files' pages that copying adds to the process's resident memory.
+const RELEASE_EVERY: u64 = 128 << 20;
 
 pub(crate) fn aligned(range: &Range<u64>) -> Range<u64> {
     range.start / ALIGN * ALIGN..range.end.next_multiple_of(ALIGN)
@@ -56,6 +58,8 @@ struct Source {
     mapping: Arc<Mapping>,
     /// A second map, which is never lent, for copying from and for filling the page cache.
     own: OnceLock<Option<Mapping>>,
+    /// Whether that map has been read since its pages were last released.
+    has_pages: AtomicBool,
     /// Asked for only once a page is missing, since the kernel then stops counting the map's
     /// reads as a reason to keep pages cached.
     reads_in_large_steps: OnceLock<bool>,
@@ -73,13 +77,14 @@ struct Source {
 pub struct Reader {
     sources: Vec<Source>,
     options: ReadOptions,
+    viewed_bytes: AtomicU64,
 }
 
 impl Reader {
     pub fn new(files: &[Arc<File>], options: ReadOptions) -> Result<Self> {
         let source = |file: &Arc<File>| Source::new(file, options, file.is_on_fuse());
         let sources = files.iter().map(source).collect::<Result<_>>()?;
-        Ok(Self { sources, options })
+        Ok(Self { sources, options, viewed_bytes: AtomicU64::new(0) })
     }
 
     /// Lets `check` accept `file` for as long as it has this stamp.
@@ -146,8 +151,7 @@ impl Reader {
             && let Some(mapping) = source.mapped(range)
         {
             consume(mapping.address(range.start));
-            // SAFETY: this map is never lent.
-            unsafe { mapping.release(range) };
+            self.release_now_and_then(file, range.end - range.start);
             return if mapping.faulted() { Err(source.file.changed()) } else { Ok(()) };
         }
         let (whole, address) = (aligned(range), scratch.address()?);
@@ -155,6 +159,21 @@ impl Reader {
         unsafe { self.read_aligned(file, &whole, address)? };
         consume(address + (range.start - whole.start) as usize);
         Ok(())
+    }
+
+    /// Notes that so much of a file's own map has been read. Each release interrupts every core.
+    fn release_now_and_then(&self, file: usize, bytes: u64) {
+        self.sources[file].has_pages.store(true, Relaxed);
+        let before = self.viewed_bytes.fetch_add(bytes, Relaxed);
+        if before / RELEASE_EVERY == (before + bytes) / RELEASE_EVERY {
+            return;
+        }
+        for source in self.sources.iter().filter(|source| source.has_pages.swap(false, Relaxed)) {
+            if let Some(Some(mapping)) = source.own.get() {
+                // SAFETY: this map is never lent.
+                unsafe { mapping.release(&(0..source.file.stamp.size)) };
+            }
+        }
     }
 
     /// Reads a region to `address`. A contiguous one may end in the file's last page.
@@ -272,6 +291,7 @@ impl Source {
             file: file.clone(),
             mapping: Arc::new(Mapping::new(file)?),
             own: OnceLock::new(),
+            has_pages: AtomicBool::new(false),
             reads_in_large_steps: OnceLock::new(),
             is_on_fuse,
             direct: OnceLock::new(),
@@ -347,8 +367,10 @@ mod tests {
     fn fuse_is_read_by_one_thread_through_the_page_cache() {
         let file = uncached();
         assert!(!file.is_on_fuse());
-        let reader =
-            Reader { sources: vec![Source::new(&file, OPTIONS, true).unwrap()], options: OPTIONS };
+        let reader = Reader {
+            sources: vec![Source::new(&file, OPTIONS, true).unwrap()],
+            ..Reader::new(&[], OPTIONS).unwrap()
+        };
         assert_eq!([reader.threads(false), reader.threads(true)], [1, 8]);
         let mut first = 0;
         // SAFETY: the view has a request's bytes.

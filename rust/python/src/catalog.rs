@@ -67,6 +67,10 @@ impl Catalog {
         self.0.files.iter().try_for_each(|file| file.check_unchanged()).map_err(raise)
     }
 
+    fn is_like(&self, other: &Self) -> bool {
+        self.0.is_like(&other.0)
+    }
+
     fn is_intact(&self) -> bool {
         self.check().is_ok()
     }

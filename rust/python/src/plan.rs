@@ -66,6 +66,10 @@ impl Plan {
         detached(py, |_| self.0.join(&other.0)).map(Self)
     }
 
+    fn moved(&self, old: &Catalog, new: &Catalog) -> PyResult<Self> {
+        self.0.moved(&old.0.files, &new.0.files).map(Self).map_err(raise)
+    }
+
     fn source(&self, chunk: usize) -> Option<OsString> {
         self.0.source(chunk).map(|file| file.path.clone().into())
     }
