@@ -12,6 +12,7 @@ __all__ = [
     "DEBUG_BUILD",
     "Block",
     "Catalog",
+    "Copier",
     "Lend",
     "Plan",
     "Prefetch",

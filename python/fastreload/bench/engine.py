@@ -32,6 +32,11 @@ class Facts:
     #: Whether there is a drafter with weights.
     has_drafter: bool
 
+    @property
+    def spin_seconds(self) -> float:
+        """How long workers with processes of their own keep their cores busy after a call."""
+        return 1.0 if len(self.worker_pids) > 1 else 0.0
+
 
 class Engine:
     def __init__(self, method: Method, flags: list[str], options: dict[str, Any]) -> None:

@@ -53,13 +53,15 @@ def take_turns(
     return figures
 
 
-def limit(files: Sequence[Path], mode: str) -> Turn:
+def limit(files: Sequence[Path], mode: str, pause: float = 0) -> Turn:
     """Return the row of the least time in which so many bytes could arrive. See `best`.
 
     Warm, each core makes one copy between resident huge pages. Cold, the files are read directly.
+    Each round first waits `pause` seconds.
     """
 
     def turn(_: bool) -> dict[str, float]:
+        time.sleep(pause)
         if mode == "warm":
             return {"copy": machine.bare_copy(sum(path.stat().st_size for path in files))}
         machine.set_cache(files, mode)

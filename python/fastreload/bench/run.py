@@ -111,7 +111,7 @@ def _measure(
     rows = [*(turn.row for turn in turns), Row(harness.LIMIT)]
     for mode in settings.modes:
         cycles: dict[str, harness.Turn] = {t.row.method: partial(t.cycle, mode) for t in turns}
-        cycles[harness.LIMIT] = harness.limit(facts.files, mode)
+        cycles[harness.LIMIT] = harness.limit(facts.files, mode, facts.spin_seconds)
         report = partial(lambda mode, step: advance(f"{mode}: {step}"), mode)
         figures = harness.take_turns(cycles, settings.runs, report=report)
         for row in rows[:-1]:

@@ -1,5 +1,6 @@
 """The rows' engines: which of them start, and what each does when its turn comes."""
 
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -44,6 +45,7 @@ class Turn:
             if self.facts.device == "CPU":
                 # For a page cache that the wake fills, and for its temporaries.
                 machine.back_free_pages(sum(path.stat().st_size for path in self.facts.files))
+            time.sleep(self.facts.spin_seconds)
             seconds = engine.wake()
             engine.settle()
         else:

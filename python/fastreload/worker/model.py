@@ -42,6 +42,10 @@ class Model:
     ) -> None:
         self.role, self.origin, self.device = module.role, module.origin, device
         self.module, self._target = module, target
+        #: Where the checkpoint that was loaded last seems to hold the storages' bytes.
+        self._known: Verbatim | None = None
+        #: Whether a trainer has written weights that have not been digested since.
+        self._has_unread_update = False
         self._examine(self.find_storages())
         if not (self.origin.is_real or self.validator.is_fitting()):
             # A dummy start may have built another model than its files hold, as a quantized one.
@@ -198,7 +202,7 @@ class Model:
             ):
                 self.saver.forget()
             catalog = self.origin.catalog
-            self._known = self._known and catalog and self._known_in(catalog)
+            self._known = self._known_in(catalog) if catalog else None
 
     def save(self, store: Store, labels: Labels, *, whole: bool) -> Snapshot:
         """Make sure that files hold every recorded byte that a sleep discards."""
@@ -302,8 +306,7 @@ class Model:
         self.padding, self.spared = padding, spared
         #: The storages that processing has been seen to leave as a load's copies wrote them.
         self.steady: set[int] = set()
-        #: Where the checkpoint that was loaded last seems to hold these storages' bytes.
-        self._known: Verbatim | None = None
+        self._known = None
         self._dtypes = {numbers[name]: p.dtype for name, p in parameters.items()}
 
     def _take(self, verbatim: Verbatim | None, store: Store | None, labels: Labels) -> Take:
@@ -316,10 +319,9 @@ class Model:
         )
 
     def _known_in(self, catalog: Catalog) -> Verbatim | None:
-        known = self._known
-        return (
-            known if known and catalog.is_same(known.catalog) else known and known.moved_to(catalog)
-        )
+        if self._known is None or catalog.is_same(self._known.catalog):
+            return self._known
+        return self._known.moved_to(catalog)
 
     def _verbatim(self) -> Verbatim | None:
         if not self.origin.catalog:

@@ -130,8 +130,11 @@ impl Reader {
             self.options.threads.max(1)
         } else if self.sources.iter().any(|source| source.is_on_fuse) {
             1
-        } else {
+        } else if self.options.direct {
             self.options.threads.max(QUEUE_DEPTH)
+        } else {
+            // A fault reads one huge page at a time, which is half a request.
+            self.options.threads.max(2 * QUEUE_DEPTH)
         }
     }
 

@@ -42,10 +42,15 @@ pub fn replay(
         chunks += plan.chunk_count();
     }
     writes.sort_unstable_by_key(|write| (write.file, write.region.start));
-    let jobs = group(&writes);
+    let mut jobs = group(&writes);
 
     let reader = Reader::new(&files, options)?;
     let all_cached = jobs.iter().all(|(range, writes)| reader.is_cached(writes[0].file, range));
+    if all_cached {
+        // With no disk to keep in order, neighbours in memory go to one thread. Files hold
+        // experts in the order of their names, which is not that of their numbers.
+        jobs.sort_by_key(|(_, writes)| writes[0].chunk);
+    }
     let progress = Progress::new(chunks);
     let runs: Vec<_> = jobs.chunks(if all_cached { CACHED_RUN } else { 1 }).collect();
     parallel::map(&runs, reader.threads(all_cached), poll, |run, scratch| {
