@@ -20,8 +20,9 @@ logger = logging.getLogger("vllm.fastreload")
 
 Step = Callable[..., Steps]
 
-#: Large enough to hide the cost of a call. Each page costs a fault when it is first used.
-_BATCH_BYTES = 32 << 20
+#: Large enough to hide the cost of a call, in which vLLM's `load_weights` walks the whole model.
+#: No larger, since each page costs a fault when it is first used.
+_BATCH_BYTES = 128 << 20
 _ALIGNMENT = 64
 
 
