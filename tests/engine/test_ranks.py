@@ -106,3 +106,10 @@ def test_a_rewrite_with_the_same_size_and_time_is_caught(engine):
     engine.install(engine.clean)
     engine.wake_up()
     engine.assert_as_started()
+
+
+@on("ext-tp2", "pipeline")
+def test_ranks_exchange_values_of_any_size(engine):
+    for lengths in ((1, 2), (5000, 1), (1, 5000), *((n, n) for n in range(995, 1015))):
+        wanted = ["0" * lengths[0], "1" * lengths[1]]
+        assert engine.rpc("gather_text", lengths) == [wanted, wanted]

@@ -31,6 +31,12 @@ class Tools(Probe, Harsh):
         config.model = folder
         model.load_weights(get_model_loader(self.load_config).get_all_weights(config, model))
 
+    def gather_text(self, lengths):
+        """What this rank learns, if each one gives a text of its length."""
+        from fastreload.engine.gathering import gather
+
+        return gather(str(self.rank) * lengths[self.rank], across_engines=False)
+
     def open_files(self):
         links = [link for link in Path("/proc/self/fd").iterdir() if link.exists()]
         return [str(link.readlink()) for link in links if link.is_symlink()]

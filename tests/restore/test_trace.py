@@ -127,3 +127,19 @@ def test_an_unknown_name_is_an_error_that_names_it(catalog):
 
     with pytest.raises(CheckpointError, match=r"Tensor 'unused' of .*KeyError"):
         trace(load, catalog, {}, [])
+
+
+@pytest.mark.parametrize(
+    ("body", "is_plain"),
+    [
+        (lambda p, t: (p[:2].copy_(t["q"][:2]), p[2:].copy_(t["k"][:2])), True),
+        (lambda p, t: (p[:2].copy_(t["q"][:2]), p[2:].fill_(0)), True),
+        (lambda p, t: (p[:3].copy_(t["q"][:3]), p[2:].copy_(t["k"][:2])), False),
+        (lambda p, t: (p.fill_(0), p[:2].copy_(t["q"][:2])), False),
+        (lambda p, t: (p[:2].copy_(t["q"][:2]), p[2:].copy_(p[:2])), False),
+        (lambda p, t: p.copy_(t["q"]).mul_(2), False),
+        (lambda p, t: (p.copy_(t["q"]), t["q"].zero_()), False),
+    ],
+)
+def test_a_load_is_plain_only_if_its_copies_could_run_in_any_order(catalog, body, is_plain):
+    assert watch(catalog, body).is_plain is is_plain

@@ -28,11 +28,11 @@ def generator(given, then=None):
         raise then
 
 
-@pytest.fixture(params=["mapping", "generator", "path", "another process"])
+@pytest.fixture(params=["mapping", "generator", "path", "generator, apart", "mapping, apart"])
 def form(request, tmp_path):
-    if request.param == "another process":
+    if request.param.endswith("apart"):
         with mock.patch.object(update, "shared", mock.Mock(shared, Shared=shared.Shared)):
-            yield generator
+            yield dict if request.param.startswith("mapping") else generator
     elif request.param == "path":
         yield lambda given: model.write(tmp_path / "step", given)
     else:
