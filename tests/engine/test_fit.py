@@ -4,9 +4,12 @@ import json
 import shutil
 
 import pytest
+from engine import variants
 from fastreload import CheckpointError
+from models import checkpoints
 
 ENCODER = {"model_type": "bert", "architectures": ["BertModel"], "dtype": "float32"}
+ROPE = {"rope_type": "default", "rope_theta": 7.0}
 OTHERS = {
     "preprocessor_config.json": {"size": 224},
     "modules.json": [{"type": "sentence_transformers.models.Pooling"}],
@@ -68,3 +71,96 @@ def test_training_may_fill_in_a_classifiers_default_problem_type(check):
     check({"config.json": ENCODER | {"problem_type": "single_label_classification"}})
     with pytest.raises(CheckpointError, match="problem_type"):
         check({"config.json": ENCODER | {"problem_type": "regression"}})
+
+
+@pytest.fixture
+def check_text(models, tmp_path):
+    """Does the same for a language model, whose engine has these arguments."""
+    from fastreload.engine.fit import Fit
+    from vllm.config import ModelConfig
+
+    first = shutil.copytree(checkpoints.write("dense", models) / "target", tmp_path / "first")
+
+    def check(change, both=lambda _: None, has_text=True, **kwargs):
+        both(first)
+        fit = Fit(ModelConfig(str(first), **kwargs), first, dtype="auto", has_text=has_text)
+        other = shutil.copytree(first, tmp_path / "other", dirs_exist_ok=True)
+        change(other)
+        fit.check(other)
+
+    return check
+
+
+def generation(**settings):
+    return lambda folder: write(folder, {"generation_config.json": settings})
+
+
+def remove(*names):
+    return lambda folder: [(folder / name).unlink() for name in names]
+
+
+@pytest.mark.parametrize(
+    ("culprit", "kwargs"),
+    [
+        ("hidden_act", {"hf_overrides": {"hidden_act": "relu"}}),
+        ("hidden_act", {"hf_overrides": lambda c: c.update({"hidden_act": "relu"}) or c}),
+        ("rope_theta", {"hf_overrides": {"rope_parameters": ROPE}}),
+        ("presence_penalty", {"generation_config": "vllm"}),
+        ("vocabulary", {"has_text": False}),
+        ("eos_token_id", {"has_text": False}),
+    ],
+)
+def test_a_setting_counts_unless_the_engine_does_not_use_it(check_text, culprit, kwargs):
+    check_text(variants.OTHER[culprit], **kwargs)
+    with pytest.raises(CheckpointError, match=culprit):
+        check_text(variants.OTHER[culprit])
+
+
+def test_settings_that_the_engine_takes_from_another_folder_do_not_count(check_text, tmp_path):
+    check_text(variants.OTHER["hidden_act"], hf_config_path=str(tmp_path / "first"))
+    check_text(variants.OTHER["eos_token_id"], generation_config=str(tmp_path / "first"))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        variants.SAME["a trainer's keys"],
+        variants.SAME["no tokenizer"],
+        variants.SAME["resaved"],
+        remove("config.json"),
+    ],
+)
+def test_what_changes_no_output_fits(check_text, change):
+    check_text(change)
+
+
+def test_stop_tokens_and_sampling_defaults_are_compared_by_their_effect(check_text):
+    first = generation(eos_token_id=14)
+    check_text(generation(eos_token_id=[14], temperature=1.0, do_sample=True), both=first)
+    for change in (remove("generation_config.json"), generation(eos_token_id=[14, 15])):
+        with pytest.raises(CheckpointError, match="eos_token_id"):
+            check_text(change, both=first, generation_config="vllm")
+
+
+def test_a_tokenizer_with_the_same_words_may_still_split_text_otherwise(check_text):
+    def lower_case(folder):
+        given = json.loads((folder / "tokenizer.json").read_text())
+        write(folder, {"tokenizer.json": given | {"normalizer": {"type": "Lowercase"}}})
+
+    with pytest.raises(CheckpointError, match="normalizer"):
+        check_text(lower_case)
+
+
+def test_settings_that_cannot_be_read_are_never_taken_to_fit(models, tmp_path):
+    from fastreload.engine.fit import Fit
+    from vllm.config import ModelConfig
+
+    good = checkpoints.write("dense", models) / "target"
+    bad, model_config = shutil.copytree(good, tmp_path / "bad"), ModelConfig(str(good))
+    (bad / "config.json").write_text("{")
+    (bare := tmp_path / "bare").mkdir()
+    for own, other in ((good, bad), (bad, good)):
+        fit = Fit(model_config, own, dtype="auto", has_text=True)
+        fit.check(bare)
+        with pytest.raises(CheckpointError, match="bad' cannot be read"):
+            fit.check(other)
