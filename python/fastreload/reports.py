@@ -97,6 +97,8 @@ class Report(TypedDict, total=False):
     staging_bytes: int
     tied_shape: list[int] | None
     prefixes: list[str]
+    is_whole: bool
+    spans: list[list[int]]
     can_split: bool
     is_open: bool
     reader: str

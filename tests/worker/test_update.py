@@ -55,6 +55,31 @@ def test_what_is_named_changes_and_the_rest_stays(start, form, level, names, sta
     assert not any(rank.has_room for rank in engine.ranks)
 
 
+def own_tensors(engine):
+    q, k = engine.ranks[0].modules[0].live["qk"].chunk(2)
+    return dict(zip(TARGET["qk"], (q, k), strict=True))
+
+
+def test_views_of_the_engines_own_weights_give_the_values_that_they_had(start):
+    engine = start()
+    (q_name, q), (k_name, k) = own_tensors(engine).items()
+    wanted = torch.cat([k, q])
+    fastreload.update(engine, {q_name: k, k_name: q})
+    assert torch.equal(torch.cat([q, k]), wanted)
+
+
+@pytest.mark.parametrize("kind", [dict, lambda given: iter(given.items())])
+@pytest.mark.parametrize("level", [1, 2])
+def test_views_of_sleeping_weights_are_never_taken_for_values(start, kind, level):
+    engine = start(restore=Restore.UNCHANGED)
+    given = own_tensors(engine) | tensors(0, set(NAMES) - set(TARGET["qk"]))
+    engine.sleep(level)
+    with pytest.raises(WakeError, match="lies in the engine's own weights"):
+        fastreload.update(engine, kind(given))
+    engine.wake_up()
+    assert engine.serves()
+
+
 def test_a_whole_target_is_not_replayed_first(fake):
     fake.sleep(2)
     fastreload.update(fake, tensors(1, TARGET_NAMES))

@@ -119,7 +119,7 @@ def _measure(
             row.later_sleep_seconds += figures[row.method]["sleep"]
         rows[-1].wake_seconds[mode] = harness.best(figures[harness.LIMIT])
     for turn in turns:
-        advance(f"{turn.row.method}, decoding")
+        advance(f"{turn.row.method}, last check")
         turn.finish()
     return {
         "version": VERSION,

@@ -12,7 +12,7 @@ Result = dict[str, Any]
 
 
 def _heading(result: Result) -> str:
-    size = f"{result['checkpoint_bytes'] / 1e9:.2f} GB"
+    size = f"{result['checkpoint_bytes'] / 1e9:.3g} GB"
     return f"{size} on {result['device']}, {result['cores']} cores, vLLM {result['vllm']}"
 
 
@@ -26,14 +26,24 @@ def _share(share: float) -> str:
 
 
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "first_sleep_seconds": ("sleep 1, s", "{:.2f}".format),
-    "later_sleep_seconds": ("later, s", lambda seconds: f"{median(seconds):.2f}"),
+    "first_sleep_seconds": ("first sleep, s", "{:.2f}".format),
+    "later_sleep_seconds": ("later ones, s", lambda seconds: f"{median(seconds):.2f}"),
     "asleep_bytes": ("MiB asleep", _mebibytes),
-    "extra_wake_bytes": ("+ to wake", _mebibytes),
+    "extra_wake_bytes": ("more MiB to wake", _mebibytes),
     "cold_read_share": ("read cold", "{:.2f}x".format),
     "matching": ("bytes right", _share),
     "acceptance": ("drafts taken", _share),
     "tokens_per_second": ("tokens/s", "{:.1f}".format),
+}
+
+_LEGEND = {
+    Method.DRAFT_KEPT.value: "direct mode with --sleep-preserve-parameter-names 'draft.*'.",
+    Method.STREAM.value: "a wake into a checkpoint that the engine has not held before.",
+    Method.EXTENSION.value: "stock's own calls, with only the worker extension added.",
+    Method.REPLAY.value: "a plain wake, with --load-format fastreload.",
+    Method.RELOAD.value: "an engine that is awake goes back to a checkpoint that it has held.",
+    LIMIT: "one copy of so many bytes on all cores or, cold, direct reads of the files.",
+    "read cold": "a worker's disk reads over its weights. A refill of the cache may add to it.",
 }
 
 
@@ -50,9 +60,8 @@ def tables(result: Result) -> str:
     columns = {key: each for key, each in _COLUMNS.items() if None not in (r[key] for r in slept)}
     costs = [[row["method"], *(show(row[k]) for k, (_, show) in columns.items())] for row in slept]
     parts.append(table(["", *(header for header, _ in columns.values())], costs))
-    if any(row["method"] == Method.DRAFT_KEPT for row in rows):
-        flag = "--sleep-preserve-parameter-names 'draft.*'"
-        parts.append(f"{Method.DRAFT_KEPT.value!r} is direct mode with {flag}.")
+    names = {*(row["method"] for row in rows), *(header for header, _ in columns.values())}
+    parts.append("\n".join(f"{name}: {text}" for name, text in _LEGEND.items() if name in names))
     parts += [f"No row for {name!r}. {cause}" for name, cause in result.get("skipped", {}).items()]
     return "\n\n".join(parts)
 

@@ -1,10 +1,11 @@
 """`fastreload.update`: takes an engine through an update, from the trainer's side."""
 
 import math
+from bisect import bisect
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
 from typing import Any
 
 from fastreload.checkpoint.names import WRAPPERS
@@ -75,7 +76,7 @@ def _steps(llm: Any, engine: Any, sources: list[Source], mode: str) -> Steps:
             if not sources:
                 raise WakeError("update needs weights, draft or both.")
             own = {prefix for rank in begun["ranks"] for prefix in rank["prefixes"]}
-            opened = [source.open(set(WRAPPERS) - own) for source in sources]
+            opened = [_apart(source.open(set(WRAPPERS) - own), begun) for source in sources]
             tied = transport.Tied(begun["tied_shape"])
             opened = [_watched(each, tied) if each.role == "target" else each for each in opened]
             yield from step("check", sources=list(map(_summary, opened)), tied=tied.fingerprints)
@@ -106,6 +107,27 @@ def _steps(llm: Any, engine: Any, sources: list[Source], mode: str) -> Steps:
             raise
         yield from attempt(llm.wake_up)
     return report
+
+
+def _apart(source: Opened, begun: Report) -> Opened:
+    """Replace with a copy each tensor that lies in the weights, which the update overwrites."""
+    here = [rank for rank in begun["ranks"] if rank["process"] == shared.process()]
+    spans = sorted(span for rank in here for span in rank["spans"])
+    starts, ends = [start for start, _ in spans], [0, *accumulate((end for _, end in spans), max)]
+
+    def apart(pair: Described) -> Described:
+        entry, tensor = pair
+        if tensor.data_ptr() >= ends[bisect(starts, tensor.data_ptr())]:
+            return pair
+        if not all(rank["is_whole"] for rank in here):
+            raise WakeError(
+                f"Tensor {entry.name!r} lies in the engine's own weights, which are asleep or not "
+                "whole; leave it out, or give a copy that was made while they were."
+            )
+        return entry, tensor.to("cpu", copy=True)
+
+    pairs = map(apart, source.pairs)
+    return source._replace(pairs=iter(list(pairs)) if source.is_held else pairs)
 
 
 def _watched(source: Opened, tied: transport.Tied) -> Opened:

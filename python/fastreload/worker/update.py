@@ -80,11 +80,17 @@ def _begin(controller: Controller, caller: list[str]) -> Report:
     except Agreed as error:
         return controller.recorder.report(str(error))
     controller.state.open(Update(controller, caller))
+    storages = [
+        p.untyped_storage() for m in controller.models for p in m.module.parameters().values()
+    ]
+    is_whole = not controller.state.refusal()
     facts = Report(
         process=shared.process(),
         staging_bytes=controller.options.staging_bytes,
         tied_shape=list(tied) if tied else None,
-        valid=not (controller.state.memory.tags or controller.state.refusal()),
+        valid=is_whole and not controller.state.memory.tags,
+        is_whole=is_whole,
+        spans=[[each.data_ptr(), each.data_ptr() + each.nbytes()] for each in storages],
         prefixes=routing.own_prefixes(controller),
     )
     return controller.recorder.report(None, facts)
