@@ -34,7 +34,10 @@ def check(tmp_path):
     model_config = ModelConfig(str(first), skip_tokenizer_init=True)
     write(first, OTHERS | {"model.safetensors": ""})
 
-    def check(files, dtype="auto", inner=""):
+    def check(files, dtype="auto", inner="", own=None, theirs=None):
+        """`own` and `theirs` add to the two configurations."""
+        write(first, {"config.json": ENCODER | (own or {})})
+        files = {"config.json": ENCODER | (theirs or {})} | files
         other = write(shutil.copytree(first, tmp_path / "other", dirs_exist_ok=True), files)
         Fit(model_config, first, dtype=dtype, has_text=False).check(other / inner)
 
@@ -164,3 +167,31 @@ def test_settings_that_cannot_be_read_are_never_taken_to_fit(models, tmp_path):
         fit.check(bare)
         with pytest.raises(CheckpointError, match="bad' cannot be read"):
             fit.check(other)
+
+
+@pytest.mark.parametrize("key", ["max_new_tokens", "top_k", "frequency_penalty"])
+def test_every_kind_of_sampling_default_counts(check_text, key):
+    with pytest.raises(CheckpointError, match=key):
+        check_text(generation(**{key: 2}))
+
+
+def test_a_nested_configuration_is_compared_in_the_same_way(check):
+    check({}, own={"part": {"size": 1}}, theirs={"part": {"size": 1, "dropout": 0.5}})
+    for own, theirs in (({"size": 1}, {"size": 2}), ({"size": 1}, None), (None, {"size": 1})):
+        with pytest.raises(CheckpointError, match="'part"):
+            check({}, own={"part": own}, theirs={"part": theirs})
+
+
+def test_the_problem_type_counts_where_it_overrides_an_activation(check):
+    own = {"sbert_ce_default_activation_function": "torch.nn.Tanh"}
+    with pytest.raises(CheckpointError, match="problem_type"):
+        check({}, own=own, theirs=own | {"problem_type": "single_label_classification"})
+
+
+def test_a_stop_token_that_the_tokenizer_has_anyway_may_be_listed(check_text):
+    def with_stop_token(folder):
+        given = json.loads((folder / "tokenizer_config.json").read_text())
+        write(folder, {"tokenizer_config.json": given | {"eos_token": "15"}})
+        generation(eos_token_id=14)(folder)
+
+    check_text(generation(eos_token_id=[14, 15]), both=with_stop_token)
