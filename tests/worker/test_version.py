@@ -1,10 +1,13 @@
 """What a reload of a known checkpoint may skip, on a model that holds its files' very bytes."""
 
+import mmap
+
 import fastreload
 import pytest
 import torch
 from fastreload import WakeError
 from fastreload.options import Restore
+from safetensors.torch import save
 from worker import model
 from worker.model import TARGET, tensors
 
@@ -167,3 +170,32 @@ def test_a_reload_is_verified_only_if_every_model_is(start, tmp_path):
     new = model.write(tmp_path / "next", tensors(1))
     report = engine.reload(path=new, draft_path=str(tmp_path / "drafter"))
     assert (report["verified"], report["changed"]) == (False, True)
+
+
+def test_a_known_checkpoint_goes_to_the_memory_that_a_parameter_has_now(plain, other):
+    engine = plain()
+    engine.reload(path=other)
+    by_new_memory(engine, other)
+    engine.reload(path=str(engine.folder))
+    assert engine.serves()
+
+
+def test_a_wake_refuses_a_change_that_reaches_only_one_rank(plain):
+    engine, given = plain(ranks=2, restore=None), tensors(0, NAMES)
+    engine.sleep(2)
+    given["layers.0.q.weight"][-1] += 1
+    model.write(engine.folder, given)
+    with pytest.raises(WakeError, match=r"has changed.*'qk'"):
+        fastreload.wake(engine)
+
+
+def test_a_change_that_no_time_stamp_shows_is_loaded_twice_and_then_replays(plain):
+    engine = plain()
+    with (engine.folder / "model.safetensors").open("r+b") as f, mmap.mmap(f.fileno(), 0) as mapped:
+        # Only the first write to a page of a map moves the file's time.
+        mapped[:] = mapped[:]
+        engine.reload()
+        mapped[:] = save(tensors(2, NAMES))
+        assert not engine.reload()["verified"] and "room" in engine.ranks[0].calls
+    engine.sleep(2)
+    assert fastreload.wake(engine)["route"] == "replay" and engine.serves(2)
