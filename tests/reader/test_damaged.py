@@ -104,7 +104,7 @@ def test_a_missing_shard_is_named(tmp_path, refusal, file, has_index):
     assert "is missing" in refusal(tmp_path).partition(str(tmp_path / file))[2]
 
 
-@pytest.mark.parametrize("name", ["lm_head.weight", "model.embed.weight"])
+@pytest.mark.parametrize("name", ["model.other.weight", "model.embed.weight"])
 def test_a_tensor_that_is_not_where_the_index_says_is_named(folder, refusal, name):
     save_index(folder, weight_map(folder) | {name: SECOND})
     assert f'{SECOND}" lacks tensor "{name}"' in refusal(folder)

@@ -60,6 +60,8 @@ def pickled_copy(folder):
 def shards_of_an_earlier_save(folder):
     earlier = {"model-00001-of-00003.safetensors": STALE[FIRST], "model.safetensors": STALE_WHOLE}
     save(folder, earlier, index=False)
+    for name in earlier:
+        os.utime(folder / name, (0, 0))
 
 
 def stale_tensors_inside_indexed_shards(folder):

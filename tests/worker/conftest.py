@@ -1,8 +1,23 @@
 from functools import partial
 
 import pytest
+import torch
+from fastreload.restore import marks
 from worker import model
 from worker.core import Engine
+from worker.rank import UNMAPPED, Crash
+
+
+@pytest.fixture(autouse=True)
+def harsh_marks(monkeypatch):
+    """A look at marks in unmapped memory ends a real worker."""
+
+    def check(slots, stock=marks._Slots.check):
+        if (torch.empty(0).set_(slots._words.untyped_storage()) == UNMAPPED).all():
+            raise Crash("The marks were read in unmapped memory.")
+        return stock(slots)
+
+    monkeypatch.setattr(marks._Slots, "check", check)
 
 
 @pytest.fixture

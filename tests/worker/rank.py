@@ -14,7 +14,7 @@ from fastreload.worker.engine import TAGS, WEIGHTS
 from worker.model import SHAPE, TARGET, Module
 
 PATIENCE = 20
-_UNMAPPED = -9.0
+UNMAPPED = -9.0
 
 
 class Crash(BaseException):
@@ -102,7 +102,7 @@ class Rank:
                 (t, t.clone()) for t, is_lost in self._memory() if level < 2 or not is_lost
             ]
             for tensor, _ in self._memory():
-                tensor.fill_(_UNMAPPED)
+                tensor.fill_(UNMAPPED)
         self.asleep.add(WEIGHTS)
         self.hit("half asleep")
         self.asleep |= TAGS
@@ -111,7 +111,7 @@ class Rank:
     def wake_up(self, tags):
         self.hit("wake_up")
         if WEIGHTS in self.asleep.intersection(tags):
-            if any((tensor != _UNMAPPED).any() for tensor, _ in self._memory()):
+            if any((tensor != UNMAPPED).any() for tensor, _ in self._memory()):
                 raise Crash("Something wrote to unmapped memory.")
             for tensor, saved in self._backup:
                 tensor.copy_(saved)

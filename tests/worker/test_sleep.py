@@ -411,3 +411,12 @@ def test_a_whole_transfer_mends_an_update_that_stopped_half_way(fake):
     fake.rpc("finish_weight_update")
     fake.wake_up()
     assert fake.serves(2, model.TARGET_NAMES)
+
+
+def test_marks_that_outlast_a_level_1_sleep_are_read_only_once_they_are_mapped(start):
+    engine = start(restore=None)
+    engine.sleep(2)
+    engine.wake_up(["weights"])
+    engine.sleep(1)
+    fastreload.wake(engine)
+    assert engine.serves()

@@ -92,7 +92,9 @@ def call(llm: Any, method: str, **kwargs: Any) -> Steps:
         raise
     report = merged(reports)
     if not report["ok"]:
-        raise WakeError(str(report["error"]), report)
+        # The ranks have not agreed on the failure of an update's batch.
+        is_own = "is_open" in report and any(r["error"] != report["error"] for r in reports)
+        raise WakeError(f"On rank {report['rank']}: " * is_own + str(report["error"]), report)
     return report
 
 

@@ -132,7 +132,7 @@ class Controller:
 
         ranks.with_engines(wake_weights, is_wide)
         if is_resuming or KV_CACHE in waking:
-            self._map(waking - {WEIGHTS}, look_back, call, across_engines=is_wide)
+            self._map(waking - {WEIGHTS}, look_back, lambda: None, call, across_engines=is_wide)
         if is_resuming:
             self.saves.prepare()
 
@@ -168,7 +168,7 @@ class Controller:
 
     def map_weights(self) -> None:
         if not self.state.is_mapped:
-            self._map(frozenset({WEIGHTS}), lambda: None)
+            self._map(frozenset({WEIGHTS}), lambda: None, lambda: None)
 
     def try_to_sleep(self, level: int) -> None:
         """Give back memory that was woken in vain. The recorder logs a failure."""
@@ -203,9 +203,11 @@ class Controller:
         state, versions = self.state, list[Version]()
         will_be_mapped = state.is_mapped or WEIGHTS in tags
 
-        def look() -> tuple[bool, bool]:
+        def prepare() -> None:
             state.settle()
             check()
+
+        def look() -> tuple[bool, bool]:
             is_all = will_be_mapped and not state.operation
             for model in self.models:
                 weights = state[model]
@@ -216,7 +218,7 @@ class Controller:
                     is_all &= isinstance(weights, Valid)
             return bool(versions), is_all
 
-        some, every = zip(*self._map(tags, look, call), strict=True)
+        some, every = zip(*self._map(tags, prepare, look, call), strict=True)
         return _Need(versions, any(some), all(every))
 
     def _finish_wake(self, need: _Need, *, mark: bool) -> None:
@@ -267,20 +269,21 @@ class Controller:
     def _map(
         self,
         tags: frozenset[str],
-        first: Callable[[], T],
+        first: Callable[[], None],
+        then: Callable[[], T],
         call: object = None,
         *,
         across_engines: bool = False,
     ) -> list[T]:
-        """Run `first` and then map these tags, in one agreement. Return each rank's result."""
+        """Map these tags between two steps, in one agreement. Return each rank's last result."""
         asleep = self.state.memory.tags
 
         def wake_up() -> T:
-            result = first()
+            first()
             if tags & asleep:
                 self.state.set_tags(asleep, is_partial=True)
                 self.engine.wake_up(sorted(tags & asleep))
-            return result
+            return then()
 
         try:
             results = self.ranks.vote(wake_up, call=call, across_engines=across_engines)
