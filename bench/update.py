@@ -1,6 +1,8 @@
 """Times an RL step, a level-2 sleep and then new weights: python bench/update.py MODEL"""
 
 import argparse
+import ctypes
+import gc
 import os
 import sys
 import tempfile
@@ -88,6 +90,9 @@ class Trainer:
 
     def sleep(self) -> float:
         self._state = {}
+        # Or every row's process would keep a state dict's worth of freed memory.
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
         start = time.perf_counter()
         self._llm.sleep(level=2)
         return time.perf_counter() - start
