@@ -1,7 +1,6 @@
 """Times an RL step, a level-2 sleep and then new weights: python bench/update.py MODEL"""
 
 import argparse
-import ctypes
 import gc
 import os
 import sys
@@ -20,6 +19,7 @@ from fastreload import cpu
 from fastreload.bench import harness, machine
 from fastreload.bench.child import Child
 from fastreload.bench.probe import Probe
+from fastreload.cpu.pages import trim_heap
 from safetensors.torch import save_file
 
 
@@ -92,7 +92,7 @@ class Trainer:
         self._state = {}
         # Or every row's process would keep a state dict's worth of freed memory.
         gc.collect()
-        ctypes.CDLL(None).malloc_trim(0)
+        trim_heap()
         start = time.perf_counter()
         self._llm.sleep(level=2)
         return time.perf_counter() - start

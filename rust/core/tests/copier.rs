@@ -1,9 +1,10 @@
 //! Random copies between host buffers, against a byte-by-byte model.
 #![allow(unsafe_code)]
 
+mod common;
+
 use fastreload_core::{CHUNK, Copier, Layout, Span, digest};
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 const SIZE: usize = 3 * CHUNK as usize + 5;
 const UNWRITTEN: u8 = 0xFF;
@@ -35,12 +36,7 @@ fn copies() -> impl Strategy<Value = Vec<(usize, usize, usize, usize)>> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 24,
-        rng_seed: RngSeed::Fixed(0),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(common::seeded())]
 
     #[test]
     fn no_byte_is_written_twice_and_the_digests_are_the_memorys(copies in copies()) {

@@ -1,12 +1,13 @@
 //! Random plans, carried out on host memory, against a byte-by-byte model.
 
+mod common;
+
 use std::io::Write;
 use std::ops::Range;
 use std::sync::Arc;
 
 use fastreload_core::{CHUNK, File, Piece, Plan, ReadOptions, Rows, Span, digest, replay};
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 const SIZE: u64 = 3 * CHUNK + 5;
 const UNWRITTEN: u8 = 0xFF;
@@ -51,12 +52,7 @@ fn pieces() -> impl Strategy<Value = Vec<Piece>> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 24,
-        rng_seed: RngSeed::Fixed(0),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(common::seeded())]
 
     #[test]
     fn a_chunk_is_written_only_if_each_byte_has_one_source(pieces in pieces()) {
