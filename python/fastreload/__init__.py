@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from fastreload.errors import CheckpointError, Error, WakeError
 
 if TYPE_CHECKING:
+    from fastreload.client.job import turn
     from fastreload.client.steps import wake, wake_async
     from fastreload.client.update import update, update_async
     from fastreload.reader import Checkpoint
@@ -17,6 +18,7 @@ __all__ = [
     "Error",
     "WakeError",
     "WorkerExtension",
+    "turn",
     "update",
     "update_async",
     "wake",
@@ -27,6 +29,7 @@ __all__ = [
 _HOMES = {
     "Checkpoint": "reader",
     "WorkerExtension": "worker.extension",
+    "turn": "client.job",
     "update": "client.update",
     "update_async": "client.update",
     "wake": "client.steps",

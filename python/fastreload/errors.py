@@ -1,5 +1,7 @@
 """The exceptions that users catch."""
 
+from collections.abc import Sequence
+
 from fastreload.reports import Report
 
 #: How a message names a reload, which an operator and a program each make in their own way.
@@ -27,6 +29,11 @@ def sentence(error: BaseException) -> str:
     """One line for a report. Other people's exceptions keep their type's name."""
     text = " ".join(str(error).split("\n"))
     return text if isinstance(error, Error) else f"{type(error).__name__}: {text}"
+
+
+def on_rank(rank: int, problems: Sequence[str | None]) -> str:
+    """Return the start of one rank's error, which names the rank unless all have said the same."""
+    return f"On rank {rank}: " * (len(set(problems)) > 1)
 
 
 def some(names: list[str]) -> str:

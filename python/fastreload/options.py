@@ -88,6 +88,10 @@ class Options(BaseModel, frozen=True, extra="forbid"):
     max_waiting: units.Count = 1024
 
     @property
+    def has_models(self) -> bool:
+        return False
+
+    @property
     def is_automatic(self) -> bool:
         """Whether a server sleeps by itself, and wakes for a request."""
         return self.take_turns or self.idle_seconds is not None

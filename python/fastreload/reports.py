@@ -1,6 +1,7 @@
 """The JSON objects that callers get. `docs/reference.md` says what each key means."""
 
-from typing import TypedDict
+# pydantic checks only this kind before Python 3.12.
+from typing_extensions import TypedDict
 
 NOT_OPTED_IN = (
     "This engine does not run fastreload; start it in sleep mode with FASTRELOAD=1, or with "
@@ -36,18 +37,32 @@ class Totals(TypedDict):
 class Live(TypedDict):
     """The weights that a server has, or will wake with."""
 
-    name: str
+    name: str | None
     path: str
     digest: str
+
+
+class Footprint(TypedDict):
+    """The bytes that a server needs of one device."""
+
+    #: What the device has for all the servers that share it.
+    capacity: int
+    #: What this one holds while it serves, with its peak of activations, and what it leaves asleep.
+    awake: int
+    asleep: int
+    #: The part of that which it had before it loaded a model.
+    context: int
 
 
 class ServerReport(TypedDict):
     model_name: str
     live: Live
     cause: str
+    healthy: bool
     failure: str | None
+    until: str | None
     waiting: int
-    in_flight: int | None
+    in_flight: int
     turn: str | None
     devices: list[str]
     ahead: list[str]
@@ -55,6 +70,7 @@ class ServerReport(TypedDict):
     sleeps: dict[str, int]
     wakes: dict[str, int]
     refusals: dict[str, int]
+    refused_reloads: int
     #: The seconds that each request waited, by the upper bounds of a histogram, and their sum.
     waits: dict[str, int]
     wait_seconds: float
@@ -85,9 +101,13 @@ class Report(TypedDict, total=False):
     preparing: bool
     last: "Report | None"
     totals: dict[str, Totals]
+    partial: bool
+    footprints: dict[str, Footprint]
     # Of a server's status:
     state: str
     server: "ServerReport"
+    # From the desk to a route, and private: the HTTP status of a failure, if it has its own.
+    code: int
     # Between the check of a roll-out and its load, and private:
     place: str
     # Of a report that merges those of all ranks:
@@ -111,9 +131,8 @@ class Sighting(TypedDict):
 
     is_paused: bool
     is_draining: bool
-    #: Whether any request is running, and whether any, running or not, has part of its answer.
     has_requests: bool
-    has_half_answers: bool
+    pid: int
     #: Those of vLLM's tags that are asleep.
     tags: list[str]
     ranks: list[Report]

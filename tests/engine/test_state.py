@@ -77,3 +77,12 @@ def test_no_method_of_vllms_worker_meets_sleeping_memory(engine, level):
             engine.rpc(method)
     engine.wake_up()
     engine.assert_as_started()
+
+
+@on("fmt-tp2")
+def test_a_load_fails_if_cuda_graphs_hold_other_scales_for_the_kv_cache(engine):
+    engine.rpc("hold_scales", 0.5)
+    assert "CUDA graphs hold the old" in engine.ask("fastreload_reload", route="stream")["error"]
+    engine.rpc("hold_scales", None)
+    assert engine.ask("fastreload_reload")["ok"]
+    engine.assert_as_started()

@@ -50,6 +50,14 @@ class Tools(Probe, Harsh):
             if isinstance(value, torch.Tensor) and name != "kv_cache"
         }
 
+    def hold_scales(self, scale):
+        """Acts as if CUDA graphs had captured this scale for the KV cache, or none at all."""
+        from fastreload.engine.adapter import _float_scales
+
+        self._fastreload.engine._captured = scale and [
+            each and scale for each in _float_scales(self)
+        ]
+
     def discard_as(self, mode):
         self.sleep_mode_backend.mode = mode
 

@@ -7,7 +7,7 @@ from itertools import islice
 import pytest
 import torch
 from fastreload import CheckpointError
-from fastreload.device import Limits, Use
+from fastreload.device import Limits, Use, memory
 from fastreload.device.cuda import Cuda
 from fastreload.restore.snapshot import replay
 from restore.late import LateRuntime
@@ -209,3 +209,14 @@ def test_where_pinning_is_refused_the_bytes_are_the_same_with_one_warning(asleep
     assert is_restored()
     assert ["refused to pin" in str(warning.message) for warning in caught] == [True]
     runtime.check_left_clean()
+
+
+def test_a_replay_does_not_digest_a_table_in_host_memory_that_it_leaves_alone(
+    runtime, tmp_path, monkeypatch
+):
+    tensors, device = {"a": noise(5000), "table": noise(600_000, 1)}, Cuda(Limits(), runtime)
+    taken, digested, stock = snapshot(tensors, device, tmp_path).without([1]), [], memory.digests
+    runtime.can_digest = lambda _: False
+    monkeypatch.setattr(memory, "digests", lambda data, n: digested.extend(data) or stock(data, n))
+    assert replay([taken], device).problems == [None]
+    assert [data.nbytes for data in digested] == [5000]

@@ -13,7 +13,7 @@ from models import checkpoints
 from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load, save_file
 
-KEY = "a-test-key"
+KEY = "sk-a-test-key"
 MTP = ["--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": 2})]
 
 

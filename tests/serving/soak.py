@@ -1,4 +1,4 @@
-"""Many switches among three real servers: PYTHONPATH=tests:bench python -m serving.soak [COUNT]"""
+"""Switches among three servers and a job: PYTHONPATH=tests:bench python -m serving.soak [COUNT]"""
 
 import os
 import random
@@ -7,11 +7,13 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from serving.fleet import MODELS, Fleet
+import fastreload
+from serving.fleet import DEVICE_BYTES, MODELS, Fleet
 
 
 def main(switches):
-    env = os.environ | {"FASTRELOAD_CPU": "1", "FASTRELOAD_CPU_DISCARD": "ones"}
+    os.environ["FASTRELOAD_CPU"] = "1"
+    env = os.environ | {"FASTRELOAD_CPU_DISCARD": "ones"}
     env |= {"VLLM_NO_USAGE_STATS": "1", "PATH": f"{Path(sys.executable).parent}:{env['PATH']}"}
     rng, name = random.Random(0), None
     with ExitStack() as stack:
@@ -19,6 +21,9 @@ def main(switches):
         fleet = Fleet(stack, folder, folder / "models", env)
         for number in range(1, switches + 1):
             name = rng.choice([other for other in MODELS if other != name])
+            if number % 10 == 3:
+                with fastreload.turn([0], cache_dir=fleet.cache), fleet.device() as job:
+                    job.take(DEVICE_BYTES * 7 // 8)
             if number % 10 == 5:
                 fleet.stream(name, 12, 400).close()
             fleet.check(name, rng.randrange(400), 1, is_streaming=rng.random() < 0.5)

@@ -1,6 +1,7 @@
 """What `sleep`, `wake` and `status` say when the other end is not a working server."""
 
 import json
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -60,6 +61,17 @@ def test_a_table_shows_the_servers_that_answer_beside_one_that_does_not(mock, ca
     assert "Connection refused" in shown.err
 
 
+def test_a_server_that_never_answers_hides_no_other(mock, capsys):
+    mock.answers = [
+        (200, json.dumps({"ok": True, "state": "serving", "server": {"model_name": "b"}}))
+    ]
+    with socket.create_server(("127.0.0.1", 0)) as frozen:
+        urls = [f"127.0.0.1:{frozen.getsockname()[1]}", mock.url]
+        assert main(["status", *urls, "--timeout", "0.5"]) == 1
+    shown = capsys.readouterr()
+    assert shown.out.splitlines()[2].split()[1:3] == ["b", "serving"] and "not answer" in shown.err
+
+
 def test_a_refused_connection_is_explained(capsys):
     assert main(["wake", f"127.0.0.1:{free_port()}"]) == 1
     assert "Connection refused); is the server running" in capsys.readouterr().err
@@ -68,8 +80,8 @@ def test_a_refused_connection_is_explained(capsys):
 def test_the_key_does_not_follow_a_redirect(mock, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "secret\r\n")
     mock.answers = [(302, ""), (404, "")]
-    main(["status", mock.url])
-    assert mock.keys == ["Bearer secret", None]
+    assert main(["status", mock.url]) == 1
+    assert mock.keys == ["Bearer secret"]
 
 
 def test_the_key_does_not_go_to_a_proxy_that_the_environment_names(mock, monkeypatch):

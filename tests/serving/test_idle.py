@@ -67,7 +67,7 @@ def calls(server):
     """Returns every route of the server that is no GET, each with the effect that we give it."""
     paths = server.get("/openapi.json").json()["paths"].items()
     found = [(method.upper(), path) for path, methods in paths for method in methods]
-    return {call: routes.effect_of(*call, b"") for call in found if call[0] != "GET"}
+    return {call: routes.effect_of(*call) for call in found if call[0] != "GET"}
 
 
 def test_every_route_that_counts_as_inference_runs_the_model(started):
@@ -78,6 +78,20 @@ def test_every_route_that_counts_as_inference_runs_the_model(started):
         *("/v1/responses", "/v1/messages", "/v1/decisions", "/v1/systemone", "/cohere/v2/chat"),
         *("/generative_scoring", "/inference/v1/generate"),
     }
+
+
+def test_a_request_that_is_sure_to_be_refused_wakes_nothing(server):
+    fall_asleep(server)
+    wakes, message = server.metric("fastreload_wakes_total"), {"role": "user", "content": "1"}
+    body = {"model": "none", "prompt": "1", "messages": [message], "input": "1", "max_tokens": 1}
+    for path in ("/v1/completions", "/v1/chat/completions", "/v1/messages"):
+        assert server.post(path, json=body).status_code == 404, path
+    for (_, path), effect in calls(server).items():
+        if effect is Effect.INFERENCE and not path.startswith("/v1/fastreload/"):
+            assert server.post(path, json=body).status_code in (400, 404, 501), path
+    assert server.post("/v1/completions", json={"prompt": "1", "n": "x"}).status_code == 400
+    cut = server.post("/v1/completions", data="{", headers={"Content-Type": "application/json"})
+    assert (cut.status_code, server.metric("fastreload_wakes_total")) == (400, wakes)
 
 
 def test_no_route_wakes_it_or_changes_it_without_the_key(started):

@@ -4,6 +4,7 @@ Its model is a BERT embedder, which has no KV cache and attends to the whole of 
 """
 
 import json
+import shutil
 from contextlib import closing
 
 import pytest
@@ -17,7 +18,7 @@ TEXTS = ["10 11 12", "7 8 9 10 11"]
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, models, engine_env):
     model = tmp_path_factory.mktemp("router") / "model"
-    model.symlink_to(checkpoints.write("encoder", models) / "target")
+    shutil.copytree(checkpoints.write("encoder", models) / "target", model)
     env = engine_env | {"FASTRELOAD": "on", "FASTRELOAD_ALWAYS_LEVEL2": "yes"}
     env |= {"FASTRELOAD_STAGING_BYTES": "1MiB", "FASTRELOAD_SERVICE_HOST": "192.0.2.1"}
     with closing(Server(model, ["--runner", "pooling"], env, key=None)) as server:
@@ -47,6 +48,16 @@ def test_a_routers_calls_sleep_it_at_level_2_and_nothing_else_is_open(server):
     assert "fastreload wake: replay of" in server.log.read_text()
     for path in ("/collective_rpc", "/pause", "/v1/fastreload/sleep"):
         assert server.post(path).status_code == 404
+
+
+def test_its_health_fails_while_a_wake_has_failed(server, tmp_path):
+    assert server.post("/sleep").ok and server.get("/health").ok
+    shard = (server.model / "model.safetensors").resolve()
+    whole = shard.read_bytes()
+    shard.write_bytes(b"")
+    assert not server.post("/wake_up").ok and server.get("/health").status_code == 503
+    shard.write_bytes(whole)
+    assert server.post("/wake_up").ok and server.get("/health").ok
 
 
 @pytest.mark.parametrize(

@@ -90,10 +90,37 @@ def test_every_route_needs_the_key(server, key):
     assert not server.do("status")["asleep"]
 
 
-@pytest.mark.parametrize("query", ["level=3", "level=0", "level=two", "mode=keep"])
-def test_a_wrong_parameter_is_refused(server, query):
-    assert server.post(f"/v1/fastreload/sleep?{query}").status_code == 400
+@pytest.mark.parametrize(
+    "call",
+    [
+        *(f"sleep?{query}" for query in ("level=3", "level=0", "level=two", "mode=keep")),
+        *("sleep?levle=1", "sleep?until=noon", "wake?tags=weights", "prefetch?x", "reload?path=/"),
+    ],
+)
+def test_a_wrong_parameter_is_refused(server, call):
+    assert server.post(f"/v1/fastreload/{call}").status_code == 400
+    assert server.get("/v1/fastreload/status?x=1").status_code == 400
     assert not server.do("status")["asleep"]
+
+
+def test_every_reload_that_is_refused_is_counted(server):
+    before = server.metric("fastreload_failures_total", operation="reload")
+    server.shard.write_bytes(b"")
+    assert [server.post(f"/v1/fastreload/reload{q}").status_code for q in ("", "?x")] == [500, 400]
+    assert server.metric("fastreload_failures_total", operation="reload") == before + 2
+
+
+@pytest.mark.parametrize("mode", ["wait", "abort"])
+def test_a_reload_counts_a_beam_search_as_one_request(server, mode):
+    body = {"prompt": "10", "max_tokens": 12, "temperature": 0, "use_beam_search": True}
+    steps = server.metric("vllm:generation_tokens_total")
+    with ThreadPoolExecutor() as pool:
+        search = pool.submit(server.post, "/v1/completions", json=body)
+        until(lambda: server.metric("vllm:generation_tokens_total") > steps)
+        server.do(f"reload?mode={mode}")
+        after = server.metric("vllm:generation_tokens_total")
+        assert search.result().ok or mode == "abort"
+    assert server.metric("vllm:generation_tokens_total") == after
 
 
 def test_level_1_is_there_for_the_asking(server):
@@ -187,7 +214,8 @@ def test_a_client_that_hangs_up_leaves_no_wake_half_done(server):
     server.assert_drafts_are_accepted()
 
 
-def test_a_failed_wake_is_a_500_with_the_report_and_shows_in_the_metrics(server):
+def test_a_failed_wake_is_a_500_with_the_report_and_shows_in_the_metrics(server, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
     server.do("sleep")
     server.shard.write_bytes(b"")
     failures = server.metric("fastreload_failures_total", operation="wake")
@@ -196,8 +224,10 @@ def test_a_failed_wake_is_a_500_with_the_report_and_shows_in_the_metrics(server)
     assert 'model.safetensors" is empty' in reply.json()["error"]
     assert server.metric("fastreload_failures_total", operation="wake") == failures + 1
     assert server.metric("fastreload_weights_state", model="draft", state="discarded") == 1
+    assert (server.get("/health").status_code, main(["status", server.url])) == (503, 1)
     shutil.copyfile(server.clean, server.shard)
     server.do("wake")
+    assert (server.get("/health").status_code, main(["status", server.url])) == (200, 0)
     server.assert_drafts_are_accepted()
 
 
@@ -238,13 +268,16 @@ def test_the_commands_drive_a_server(server, monkeypatch, capsys):
     assert "refused the key" in capsys.readouterr().err
     monkeypatch.setenv("VLLM_API_KEY", KEY)
     for command, said in (
-        ("sleep", "Asleep at level 2."),
+        ("sleep", "Asleep at level 2. An operator must wake it."),
         ("status", "draft: discarded"),
         ("prefetch", "Reading ahead."),
         ("wake", "Awake: replay of"),
     ):
         assert main([command, f"{server.url}/v1/"]) == 0
         assert said in capsys.readouterr().out
+    assert main(["sleep", server.url, "--until-request"]) == 0
+    assert "A request wakes it." in capsys.readouterr().out and server.get("/health").ok
+    server.assert_drafts_are_accepted()
     assert main(["status", server.url.removeprefix("http://"), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["valid"]
 

@@ -3,13 +3,14 @@
 import json
 import random
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
-from unittest import mock
+from contextlib import ExitStack
 
+import fastreload
 import openai
 import pytest
+import requests
 from fastreload.cli import main
-from fastreload.cpu.ledger import Ledger
+from fastreload.cli.ps import listing
 from serving.fleet import DEVICE_BYTES, MODELS, Fleet
 from serving.server import KEY, until
 
@@ -20,15 +21,10 @@ def fleet(tmp_path_factory, models, engine_env):
         yield Fleet(stack, tmp_path_factory.mktemp("fleet"), models, engine_env)
 
 
-def device(fleet):
-    with mock.patch("tempfile.tempdir", str(fleet.scratch)):
-        return closing(Ledger(0, DEVICE_BYTES))
-
-
 def test_each_fills_most_of_the_device_and_still_wakes_beside_the_others(fleet):
     for name in MODELS:
         fleet.check(name)
-        with device(fleet) as ledger:
+        with fleet.device() as ledger:
             assert ledger.free() < DEVICE_BYTES / 4
     fleet.servers["chat"].assert_drafts_are_accepted()
     assert not any(each.metric("fastreload_failures_total") for each in fleet.servers.values())
@@ -74,12 +70,89 @@ def test_operators_see_who_holds_the_device(fleet, monkeypatch, capsys):
     assert code.log.read_text().count("fastreload: waking -> serving (request).") == wakes
 
 
+def test_the_router_lists_every_model_and_forwards_no_control_route(fleet):
+    assert sorted(model.id for model in fleet.client.models.list()) == list(MODELS)
+    fleet.check("chat")
+    seen = len(fleet.servers["chat"].log.read_text().partition("startup complete")[2])
+    headers, body = {"Authorization": f"Bearer {KEY}"}, {"model": "chat"}
+    for path in (
+        "/v1/fastreload/sleep",
+        "/sleep",
+        "/vllm/fastreload/sleep",
+        "/vllm/v1/fastreload/sleep",
+    ):
+        assert not requests.post(fleet.url + path, json=body, headers=headers).ok, path
+    # None has even reached the server.
+    assert (
+        "/sleep"
+        not in fleet.servers["chat"].log.read_text().partition("startup complete")[2][seen:]
+    )
+
+
+def ps(fleet):
+    return {each["model_name"]: each for each in listing(fleet.cache / "turns")}
+
+
+def test_ps_shows_a_server_that_is_held_or_stuck_beside_the_others(fleet, capsys):
+    fleet.check("code")
+    chat, math = fleet.servers["chat"], fleet.servers["math"].processes()[0]
+    chat.do("sleep")
+    math.suspend()
+    try:
+        until(lambda: ps(fleet)["math"]["state"] == "stuck")
+        assert main(["ps", "--cache-dir", str(fleet.cache)]) == 0
+    finally:
+        math.resume()
+        chat.do("sleep?until=request")
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[1:]]
+    assert [row[:4] for row in rows] == [
+        [chat.url, "chat", "asleep,held", "-"],
+        [fleet.servers["code"].url, "code", "serving", "holds"],
+        [fleet.servers["math"].url, "math", "stuck", "-"],
+    ]
+    assert rows[1][-2] == str(fleet.servers["code"].model)
+
+
+def test_a_job_has_the_device_alone_and_requests_wait_for_it(fleet, monkeypatch):
+    fleet.check("chat")
+    monkeypatch.setenv("FASTRELOAD_CPU", "1")
+    with ThreadPoolExecutor() as pool:
+        with fastreload.turn([0], name="train", cache_dir=fleet.cache), fleet.device() as job:
+            job.take(DEVICE_BYTES * 7 // 8)
+            request = pool.submit(fleet.check, "chat")
+            until(lambda: ps(fleet)["chat"]["ahead"] == ["train"])
+            assert ps(fleet)["train"]["state"] == "running" and not request.done()
+        request.result()
+    assert fleet.servers["chat"].metric("fastreload_failures_total") == 0
+
+
+def test_an_engine_that_is_stuck_or_dies_asleep_keeps_nobody_waiting(fleet):
+    fleet.check("chat")
+    math = fleet.servers["math"]
+    [core] = [each for each in math.processes() if "EngineCore" in each.name()]
+    core.suspend()
+    with ThreadPoolExecutor() as pool:
+        request = pool.submit(math.complete, 1)
+        until(lambda: math.do("status")["server"]["waiting"])
+        fleet.check("code")
+        core.kill()
+        assert "has ended" in request.result().json()["error"]["message"]
+    math.close()
+    fleet.start("math")
+    until(lambda: ps(fleet).get("math", {}).get("state") == "starting")
+    # Its imports take a while, and need no turn.
+    assert ps(fleet)["math"]["turn"] == "out"
+    fleet.servers["math"].wait()
+    for name in MODELS:
+        fleet.check(name)
+
+
 def test_a_wake_outlasts_a_stranger_on_the_device(fleet):
     fleet.check("chat")
     chat = fleet.servers["chat"]
     chat.do("sleep")
     with ThreadPoolExecutor() as pool:
-        with device(fleet) as stranger:
+        with fleet.device() as stranger:
             stranger.take(DEVICE_BYTES // 2)
             request = pool.submit(fleet.check, "math")
             until(lambda: fleet.servers["math"].metric("fastreload_failures_total") > 1)

@@ -1,18 +1,20 @@
-"""Real keepers and a real queue, over fake engines and devices, in time that is simulated."""
+"""Real owners and a real queue, over fake engines and devices, in time that is simulated."""
 
 import asyncio
 import selectors
+from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
-from fastreload.engine.routes import Effect
-from fastreload.errors import WakeError
 from fastreload.options import Options
-from fastreload.server.control import Control
-from fastreload.server.keeper import Keeper
-from fastreload.server.place import Place
-from fastreload.server.view import View
-from fastreload.server.visits import Refused
-from fastreload.turns import Turn
+from fastreload.server.calls import Call, Kind, Weights
+from fastreload.server.desk import FrontDesk
+from fastreload.server.engines import Engines
+from fastreload.server.owner import Owner
+from fastreload.turns.turn import Turn
+
+TAGS = {"weights", "kv_cache"}
 
 
 class _Clock(selectors.DefaultSelector):
@@ -26,15 +28,26 @@ class _Clock(selectors.DefaultSelector):
         return ready
 
 
-def simulate(main):
-    """Runs a coroutine in an event loop that skips its waits."""
+def simulate(main, poll_seconds=0.05):
+    """Runs a coroutine in an event loop that skips its waits, and has no threads."""
     clock = _Clock()
     loop, errors = asyncio.SelectorEventLoop(clock), []
     loop.time = lambda: clock.now
     loop.set_exception_handler(lambda _, context: errors.append(context))
-    with asyncio.Runner(loop_factory=lambda: loop) as runner:
+
+    async def at_once(_, work, *args):
+        return work(*args)
+
+    loop.run_in_executor = at_once
+    wall = SimpleNamespace(time=lambda: 1e9 + clock.now)
+    with (
+        mock.patch("fastreload.turns.turn.time", wall),
+        mock.patch("fastreload.turns.tickets.time", wall),
+        mock.patch("fastreload.server.policy.POLL_SECONDS", poll_seconds),
+        asyncio.Runner(loop_factory=lambda: loop) as runner,
+    ):
         result = runner.run(main)
-        assert not errors
+        assert not errors, errors
     return result
 
 
@@ -42,82 +55,127 @@ def now():
     return asyncio.get_running_loop().time()
 
 
-class Engines:
-    """Each call takes time. A device that another engine holds is out of memory."""
+class Client:
+    """Stands for vLLM's `AsyncLLM`. A device that another engine holds is out of memory.
 
-    are_dead = False
+    Once it has died or while it is stuck, no call returns.
+    """
 
     def __init__(self, devices, holders):
         self.devices, self.holders = devices, holders
-        self.level, self.is_paused, self.running = None, False, set()
+        self.level, self.tags, self.is_partial = None, set(), False
+        self.resumed, self.is_alive, self.running = asyncio.Event(), asyncio.Event(), set()
+        self.resumed.set(), self.is_alive.set()
+        self.has_ended = self.is_trained = False
         #: The error of each kind of call that is to fail, and the calls that were made.
         self.faults, self.calls = {}, []
-        self.collisions = self.version = self.on_disk = 0
+        #: The weights that it has, and those that the model's path leads to.
+        self.collisions, self.version, self.on_disk = 0, "0", "0"
         self._map()
 
-    async def look(self, *, asks_workers=False):
+    async def collective_rpc(self, method, args=(), kwargs=None):
+        await self.is_alive.wait()
+        try:
+            return await getattr(self, method.removeprefix("_"))(**kwargs or {})
+        except RuntimeError as error:
+            return [{"ok": False, "error": str(error)}]
+
+    async def fastreload_observe(self):
         await asyncio.sleep(0.001)
-        is_asleep = self.level is not None
-        rank = {"ok": True, "level": self.level, "mapped": not is_asleep, "last": None}
-        rank |= {"refusal": None, "models": {"target": {"state": "valid", "bytes": 1}}}
-        rank["models"]["target"] |= {"checkpoint": "/model", "digest": str(self.version)}
-        sighting = {"is_paused": self.is_paused, "is_draining": False, "has_requests": False}
-        sighting["has_half_answers"] = False
-        return View([sighting | {"tags": ["kv_cache", "weights"] * is_asleep, "ranks": [rank]}])
+        model = {"state": "valid", "bytes": 1, "updated": self.is_trained}
+        model |= {"checkpoint": self.version, "digest": self.version}
+        rank = {"ok": True, "level": self.level, "mapped": "weights" not in self.tags, "last": None}
+        rank |= {"refusal": None, "partial": self.is_partial, "footprints": {}}
+        core = {"is_paused": not self.resumed.is_set(), "is_draining": False, "has_requests": False}
+        # vLLM's tags do not follow a load.
+        return [
+            core
+            | {"tags": sorted(self.tags and TAGS), "ranks": [rank | {"models": {"target": model}}]}
+        ]
 
-    def check_can_sleep(self):
-        pass
-
-    async def sleep(self, level, mode):
-        self.is_paused = True
-        for request in self.running if mode == "abort" else ():
-            request.cancel()
-        if self.running:
-            await asyncio.wait(self.running)
-        await self._call(f"sleep {level}", 0.2 * bool(level))
-        if level:
-            self.level = self.level or level
-            self.unmap()
-
-    async def wake_weights(self):
-        self.is_paused, self.level = True, self.level or 2
-        self._map()
-        await self._call("wake_weights", 1)
-        self.level = None
-
-    async def wake(self):
-        self._map()
-        await self._call("wake", 1 if self.level else 0)
-        self.level, self.is_paused = None, False
-        return {"ok": True}
-
-    async def prefetch(self):
+    async def fastreload_prefetch(self, **_):
         return await self._call("prefetch", 0.01)
 
-    async def check_reload(self):
-        await self._call("check_reload", 0.1)
-        return "/model"
+    async def fastreload_check_roll_out(self):
+        await self._call("check", 0.1)
+        return [{"ok": True, "place": self.on_disk}]
 
-    async def reload(self, place):
-        assert self.is_paused and not self.running
-        self._map()
-        self.level = None
-        await self._call("reload", 1)
-        self.version = self.on_disk
-        return {"ok": True}
+    async def fastreload_roll_out(self, place, **_):
+        assert not (self.resumed.is_set() or self.running)
+        await self._map_weights()
+        if "mixed" in self.faults:
+            return [{"ok": True}, {"ok": False, "error": "A shard has changed."}]
+        await self._call(f"load {place}" if f"load {place}" in self.faults else "load", 1)
+        self.version = place
+        return [{"ok": True}]
+
+    async def fastreload_wake(self):
+        seconds = 1 if "weights" in self.tags else 0
+        await self._map_weights()
+        return await self._call("wake", seconds)
+
+    async def wake_up(self, tags=None):
+        await self._map_weights()
+        if not tags:
+            self.level, self.tags = None, set()
+            self.resumed.set()
+
+    async def wake_all(self):
+        """As vLLM's own route does."""
+        await self.fastreload_wake()
+        await self.wake_up()
+
+    async def sleep(self, level, mode, *_):
+        await self.is_alive.wait()
+        self.resumed.clear()
+        for request in self.running if mode == "abort" else ():
+            request.cancel()
+        if level:
+            await self._call(f"sleep {level}", 0.2)
+            self.level = self.level if "weights" in self.tags else level
+            self.tags, self.is_partial = set(TAGS), False
+            self._unmap()
+
+    async def reset_prefix_cache(self, **_):
+        return True
+
+    reset_encoder_cache = reset_prefix_cache
 
     async def generate(self, seconds):
-        """Returns the version of the weights, or "abort"."""
-        assert self.level is None and all(self.holders[d] is self for d in self.devices)
-        request = asyncio.ensure_future(asyncio.sleep(seconds, self.version))
-        self.running.add(request)
+        """Returns the version of the weights, or "abort". A pause freezes it."""
+
+        async def steps():
+            versions = set()
+            for _ in range(4):
+                await self.resumed.wait(), await self.is_alive.wait()
+                assert not self.tags and all(self.holders[d] is self for d in self.devices)
+                versions.add(self.version)
+                await asyncio.sleep(seconds / 4)
+            [version] = versions
+            return version
+
+        self.running.add(request := asyncio.ensure_future(steps()))
         try:
             await asyncio.wait([request])
         finally:
             self.running.discard(request)
+            request.cancel()
         return "abort" if request.cancelled() else request.result()
 
-    def unmap(self):
+    def die(self, *_):
+        self.has_ended, self.is_alive = True, asyncio.Event()
+        for request in self.running:
+            request.cancel()
+        self._unmap()
+
+    async def _map_weights(self):
+        await self.is_alive.wait()
+        self.is_partial = bool(self.tags)
+        self._map()
+        self.is_partial = False
+        self.tags.discard("weights")
+
+    def _unmap(self):
         for device in self.devices:
             if self.holders.get(device) is self:
                 del self.holders[device]
@@ -126,65 +184,85 @@ class Engines:
         for device in self.devices:
             if self.holders.setdefault(device, self) is not self:
                 self.collisions += 1
-                raise WakeError(f"OutOfMemoryError: device {device} is out of memory.")
+                raise RuntimeError(f"OutOfMemoryError: device {device} is out of memory.")
 
     async def _call(self, name, seconds):
         self.calls.append(name)
         await asyncio.sleep(seconds)
+        await self.is_alive.wait()
         if name in self.faults:
-            fault = self.faults[name]
-            raise fault if isinstance(fault, WakeError) else WakeError(fault)
-        return {"ok": True}
+            raise RuntimeError(self.faults[name])
+        return [{"ok": True}]
+
+
+@dataclass
+class Frontend:
+    engine_client: Client
+    can_sleep = True
+
+    @property
+    def has_ended(self):
+        return self.engine_client.has_ended
+
+
+class Refused(str):
+    """The text of a request's 503."""
 
 
 class Server:
     @classmethod
-    async def start(cls, folder: Path, name, devices="0", holders=None, poll=0.01, **options):
+    async def start(cls, folder: Path, name, devices="0", holders=None, **options):
         self, options = cls(), Options.parse(options)
-        self.turn = Turn(folder, name, name, devices) if options.take_turns else None
-        if self.turn:
-            self.turn.join(is_starting=True)
-            while any(self.turn.ahead()):
-                await asyncio.sleep(poll)
-        self.engines = Engines(devices, {} if holders is None else holders)
-        view = await self.engines.look()
-        self.control = Control(self.engines, options, Place(self.turn, poll), view)
-        self.keeper = Keeper(self.control, name)
-        self.keeper.start()
+        self.turn = Turn(folder, name, name, devices * options.take_turns)
+        while options.take_turns and not self.turn.step(True).is_holding:
+            await asyncio.sleep(0.1)
+        self.engines = Client(devices, {} if holders is None else holders)
+        engines = Engines(Frontend(self.engines))
+        engines.kill, engines.disk_bytes = self.engines.die, lambda _: 0
+        self.owner = Owner(engines, await engines.look(), Weights(name, "0"), options, self.turn)
+        self.desk = FrontDesk(self.owner, engines)
+        self.owner.start()
         return self
 
     @property
     def state(self):
-        return self.control.state.value
+        return self.owner.counts.logged[0].value
 
-    async def request(self, seconds=0.1, effect=Effect.INFERENCE):
+    async def status(self):
+        return (await self.desk.query("status"))["server"]
+
+    async def order(self, kind, **fields):
+        return await self.desk.ask(Call(Kind[kind.upper()], **fields))
+
+    async def request(self, seconds=0.1, weights=None):
         """Returns what the engine gave, or the refusal."""
+        call = Call(Kind.REQUEST, weights=weights and Weights(weights, weights))
         try:
-            leave = await self.keeper.enter(effect)
-        except Refused as refused:
-            return refused
-        try:
+            if not (answer := await self.owner.ask(call))["ok"]:
+                return Refused(answer["error"])
             return await self.engines.generate(seconds)
         finally:
-            await leave(True)
+            await self.desk.leave(call.id, True)
 
-    async def call_vllm(self, effect, action):
-        """Makes an operator's call on one of vLLM's own routes."""
-        leave = await self.keeper.enter(effect)
-        try:
-            await action()
-        except WakeError:
-            return await leave(False)
-        return await leave(True)
+    async def call_vllm(self, kind, action, mode="wait"):
+        """Makes an operator's call on one of vLLM's own routes, and returns whether it worked."""
+        call, is_ok = Call(Kind[kind.upper()], mode=mode, is_vllms=True), False
+        if (await self.desk.ask(call))["ok"]:
+            try:
+                await action()
+                is_ok = True
+            except RuntimeError:
+                pass
+            await self.desk.leave(call.id, is_ok)
+        return is_ok
+
+    def freeze(self):
+        """Stops the API server. Its files stay locked."""
+        for task in self.owner._tasks:
+            task.cancel()
 
     def kill(self):
-        """Leaves its ticket in the folder, unlocked."""
-        self.engines.are_dead = True
-        for task in self.keeper._tasks:
-            task.cancel()
-        self.turn.leave = self.turn.join = lambda: None
-        self.engines.devices, devices = (), self.engines.devices
-        for device in devices:
-            if self.engines.holders.get(device) is self.engines:
-                del self.engines.holders[device]
-        self.turn._lock.close()
+        """Leaves its files in the folder, unlocked."""
+        self.freeze()
+        self.engines.die()
+        self.turn.file.close()

@@ -2,14 +2,16 @@
 
 import asyncio
 import json
+import uuid
 from asyncio import ensure_future, sleep
 from types import SimpleNamespace
 
 import pytest
 from fastapi import FastAPI, Request, WebSocket
 from fastapi.responses import StreamingResponse
+from fastreload.server.calls import Call, Kind
 from fastreload.server.gate import Entrance, Gate
-from fastreload.server.link import Guest, Host
+from fastreload.server.link import Host, Link
 from turns.fake import Server
 
 
@@ -41,10 +43,9 @@ class Client:
 def sleeper(request, tmp_path):
     async def start(**options):
         server, app = await Server.start(tmp_path, "a", idle_seconds=10, **options), FastAPI()
-        desk = server.keeper
+        desk, server.secret = server.desk, uuid.uuid4().hex
         if request.param == "another":
-            server.host, desk = Host(desk, guests=2), Guest(tmp_path.name + str(id(app)))
-            await server.host.listen(tmp_path.name + str(id(app)))
+            server.host, desk = Host(desk, server.secret, 1, lambda: None), Link(server.secret)
             await desk.arrive()
 
         async def echo(request: Request):
@@ -63,7 +64,7 @@ def sleeper(request, tmp_path):
         async def respond_in_background():
             frontend.tasks.add(ensure_future(sleep(60)))
 
-        frontend = SimpleNamespace(options=server.control.options, tasks=set())
+        frontend = SimpleNamespace(options=server.owner.status.options, tasks=set())
         frontend.route_path = lambda scope: scope["path"]
         frontend.has_key = lambda headers: "key" in headers
         frontend.background_tasks = lambda path: set(frontend.tasks)
@@ -81,7 +82,7 @@ def sleeper(request, tmp_path):
 async def test_a_post_wakes_the_server_and_arrives_whole(sleeper, path):
     server, app = await sleeper()
     assert await Client(app, path, parts=[b"[1,", b"2]"]).reply() == (200, b"[1,2]")
-    assert (server.state, server.control.lobby.in_flight) == ("serving", 0)
+    assert (server.state, (await server.status())["in_flight"]) == ("serving", 0)
 
 
 async def test_a_websocket_wakes_it_and_keeps_it_awake(sleeper):
@@ -119,7 +120,7 @@ async def test_a_call_without_the_key_never_gets_in_and_is_counted(sleeper, path
     await Client(app, path).reply()
     # It is refused before its body is read, and although the server is awake.
     assert (await Client(app, path, is_whole=False, key=False).reply())[0] == 401
-    assert (server.state, server.control.lobby.refusals) == ("serving", {"keyless": 1})
+    assert (server.state, server.owner.counts.refusals) == ("serving", {"keyless": 1})
 
 
 @pytest.mark.parametrize(
@@ -134,7 +135,7 @@ async def test_an_operators_call_that_must_not_be_made_costs_no_request(sleeper,
     waiting = Client(app, "/v1/completions")
     await sleep(0.5)
     assert (await Client(app, path, parts=[body.encode()]).reply())[0] == 400
-    assert (await waiting.reply())[0] == 200 and not server.control.is_held
+    assert (await waiting.reply())[0] == 200 and not server.owner.status.is_held
 
 
 async def test_a_refusal_is_an_openai_error_that_says_when_to_retry(sleeper):
@@ -151,10 +152,10 @@ async def test_a_client_that_hangs_up_gives_up_its_place(sleeper):
     server, app = await sleeper()
     client = Client(app, "/v1/completions")
     await sleep(0.5)
-    assert server.control.lobby.waiting == 1
+    assert len(server.owner.status.waiting) == 1
     client.inbox.put_nowait({"type": "http.disconnect"})
     await sleep(0.1)
-    assert (server.control.lobby.waiting, client.task.done(), client.sent) == (0, True, [])
+    assert (server.owner.status.waiting, client.task.done(), client.sent) == ((), True, [])
     await sleep(12)
     assert server.state == "asleep"
 
@@ -167,4 +168,31 @@ async def test_a_client_that_stalls_cannot_hold_the_device(sleeper):
     await sleep(25)
     assert server.engines.calls == ["sleep 2", "wake", "sleep 2"] and not writer.task.done()
     reader.is_reading.set()
-    assert (await reader.reply(), server.control.lobby.in_flight) == ((200, b"{}"), 0)
+    assert (await reader.reply(), server.owner.status.running) == ((200, b"{}"), ())
+
+
+async def test_an_answer_runs_to_its_end_while_its_client_reads_nothing(sleeper):
+    server, app = await sleeper()
+
+    async def slowly():
+        async def parts():
+            for _ in range(30):
+                yield await server.engines.generate(1)
+
+        return StreamingResponse(parts())
+
+    app.add_api_route("/slow", slowly, methods=["POST"])
+    client = Client(app, "/slow")
+    client.is_reading.clear()
+    await sleep(60)
+    assert server.state == "asleep"
+    client.is_reading.set()
+    assert await client.reply() == (200, b"0" * 30)
+
+
+async def test_the_link_obeys_only_those_who_have_the_secret(sleeper):
+    server, _ = await sleeper()
+    host, stranger = Host(server.desk, secret := uuid.uuid4().hex, 1, lambda: None), Link(secret)
+    await stranger.arrive()
+    host._secret = "another"
+    assert not (await stranger.ask(Call(Kind.WAKE)))["ok"] and server.state == "asleep"

@@ -1,42 +1,58 @@
 """The queue's files, and the start-up of a server that uses them."""
 
+import fcntl
 import json
+import os
 import shutil
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from fastreload import WakeError, turns
+from fastreload import WakeError
+from fastreload.cli.ps import listing
 from fastreload.engine import sharing
 from fastreload.options import Options
-from fastreload.turns import Turn
+from fastreload.turns.turn import Turn
 
 
-def joined(folder, name, devices, **kwargs):
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=1e9)
+    for module in ("turn", "tickets"):
+        monkeypatch.setattr(
+            f"fastreload.turns.{module}.time", SimpleNamespace(time=lambda: clock.now)
+        )
+    return clock
+
+
+def joined(folder, name, devices):
     turn = Turn(folder, name, name, devices)
-    turn.join(**kwargs)
+    turn.step_or_raise(True)
     return turn
 
 
 def ahead(turn):
-    return [ticket.model for ticket in turn.ahead()]
+    queue = turn.step(True)
+    assert queue.is_holding != bool(queue.ahead)
+    return list(queue.ahead)
 
 
 def test_servers_wait_in_order_and_only_for_their_own_devices(tmp_path):
     a, both, b, c = (joined(tmp_path, name, name) for name in ("0", "01", "1", "2"))
     assert [ahead(each) for each in (a, both, b, c)] == [[], ["0"], ["01"], []]
-    a.leave()
-    a.join()
+    a.step(False)
     assert [ahead(each) for each in (a, both)] == [["01"], []]
 
 
 def test_a_killed_holder_frees_its_turn_even_if_a_fork_of_it_lives(tmp_path):
     program = f"""
 import os, pathlib, sys
-from fastreload.turns import Turn
+from fastreload.turns.turn import Turn
 turn = Turn(pathlib.Path({str(tmp_path)!r}), "holder", "holder", "0")
-turn.join()
+turn.step(True)
 if not os.fork():
     print(flush=True)
 os.read(0, 1)
@@ -51,40 +67,72 @@ os.read(0, 1)
         assert ahead(waiter) == [] and len(list(tmp_path.glob("turns/*.ticket"))) == 1
 
 
-def test_another_process_of_the_server_can_end_its_first_turn(tmp_path):
-    first, waiter = joined(tmp_path, "a", "0", is_starting=True), joined(tmp_path, "b", "0")
-    assert (turns.starting_on(tmp_path, "0"), turns.starting_on(tmp_path, "1")) == (1, 0)
-    keeper = Turn(tmp_path, "a", "a", first.devices)
-    keeper.adopt()
-    keeper.leave()
-    assert ahead(waiter) == []
-
-
-def test_a_holder_still_sees_waiters_after_the_folder_is_removed(tmp_path):
-    holder = joined(tmp_path / "cache", "holder", "0")
+def test_a_holder_puts_its_files_back_before_a_waiter_takes_its_place(tmp_path, clock):
+    holder, waiter = (joined(tmp_path / "cache", name, "0") for name in ("holder", "waiter"))
     shutil.rmtree(tmp_path / "cache")
-    assert not any(holder.rivals())
-    waiter = joined(tmp_path / "cache", "waiter", "0")
-    assert [ticket.devices for ticket in holder.rivals()] == [waiter.devices]
+    assert not waiter.step(True).is_holding
+    assert holder.step(True).is_wanted
+    clock.now += 2
+    assert ahead(waiter) == ["holder"]
+    assert min(tmp_path.glob("cache/turns/*.ticket")).name.endswith(f"{holder.id}.ticket")
 
 
-def test_a_ticket_keeps_its_format(tmp_path):
-    turn = joined(tmp_path, "a", "10")
-    [ticket] = tmp_path.glob("turns/00000000000000000001-*.ticket")
-    expected = {"version": 1, "server": "a", "model": "a", "starting": False}
-    assert json.loads(ticket.read_text()) == expected | {"devices": sorted(turn.devices)}
+def test_a_silent_waiter_loses_its_place_and_a_silent_holder_does_not(tmp_path, clock):
+    holder, silent, last = (joined(tmp_path, name, "0") for name in ("holder", "silent", "last"))
+    clock.now += 6
+    assert ahead(last) == ["holder"] and "does not respond" in last.step(True).first
+    holder.step(False)
+    assert (ahead(last), ahead(silent)) == ([], ["last"])
+
+
+def test_a_process_that_is_stopped_while_it_draws_a_number_keeps_nobody_out(tmp_path, clock):
+    joined(tmp_path, "a", "0").close()
+    with (tmp_path / "turns" / "lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        waiter = joined(tmp_path, "b", "0")
+        assert not waiter.step(True).is_holding
+        clock.now += 2
+        assert ahead(waiter) == []
+
+
+def test_a_turn_needs_no_free_space(tmp_path, monkeypatch, clock):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    first, second = (joined(tmp_path, name, "0") for name in "ab")
+    monkeypatch.setattr(os, "pwrite", full)
+    for leaving, coming in [(first, second), (second, first)]:
+        clock.now += 3
+        leaving.step(False)
+        assert (ahead(coming), ahead(leaving)) == ([], [coming.ticket.model])
+
+
+def test_a_ticket_of_version_1_keeps_its_place_however_old_it_is(tmp_path, clock):
+    joined(tmp_path, "a", "0").close()
+    old = {"version": 1, "server": "old", "model": "old", "devices": ["0"], "starting": False}
+    with (tmp_path / "turns" / f"{1:020}-{'0' * 32}.ticket").open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        print(json.dumps(old), file=file, flush=True)
+        os.utime(file.name, (0, 0))
+        waiter = joined(tmp_path, "new", "0")
+        assert ahead(waiter) == ["old"]
+        assert [each["turn"] for each in listing(tmp_path / "turns")] == ["waiting", "holding"]
+    # An earlier release finds all that it reads in a new ticket.
+    [ticket] = tmp_path.glob(f"turns/{2:020}-*.ticket")
+    new = old | {"version": 2, "server": "new", "model": "new"}
+    assert json.loads(ticket.read_text()).items() >= new.items() and ahead(waiter) == []
 
 
 @pytest.mark.parametrize("text", [b"", b'{"version": 1, "serv', b"[]", b"\xff", b'{"devices": 3}'])
-def test_a_damaged_ticket_is_named_and_gives_nobody_the_device(tmp_path, text):
+def test_a_damaged_ticket_is_named_and_gives_nobody_the_device(tmp_path, text, clock):
     holder = joined(tmp_path, "holder", "0")
     [ticket] = tmp_path.glob("turns/*.ticket")
     ticket.write_bytes(text)
     waiter = joined(tmp_path, "waiter", "0")
     [name] = ahead(waiter)
-    assert f"{ticket} is damaged" in name
-    holder.leave()
-    assert ahead(waiter) == []
+    assert f"{ticket} is damaged" in name and len(listing(tmp_path / "turns")) == 2
+    clock.now += 1
+    assert (ahead(holder), ahead(waiter)) == ([], ["holder"])
 
 
 def test_a_folder_that_cannot_be_written_is_named(tmp_path):
@@ -93,11 +141,21 @@ def test_a_folder_that_cannot_be_written_is_named(tmp_path):
         joined(tmp_path / "file", "a", "0")
 
 
-@pytest.mark.parametrize(
-    ("device", "newcomers", "room"), [(80, 2, 10), (24, 2, 3), (192, 3, 21), (8, 20, 4)]
-)
-def test_the_room_for_sleepers_follows_the_device(device, newcomers, room):
-    assert sharing.room_for(newcomers, device << 30) == room << 30
+def test_all_who_may_write_to_the_cache_folder_share_the_queue():
+    """As root, each is another user. Otherwise only the permissions can be looked at."""
+    with tempfile.TemporaryDirectory() as name:
+        (folder := Path(name)).chmod(0o1777)
+        for user in (61001, 61002):
+            if not (child := os.fork()):
+                try:
+                    os.umask(0o077)
+                    os.setuid(os.getuid() or user)
+                    os._exit(not joined(folder, str(user), "0").step(True).is_holding)
+                finally:
+                    os._exit(1)
+            assert os.waitpid(child, 0)[1] == 0
+        assert (folder / "turns").stat().st_mode & 0o7777 == 0o777
+        assert all(path.stat().st_mode & 0o4 for path in folder.glob("turns/*"))
 
 
 @pytest.mark.parametrize(

@@ -118,6 +118,14 @@ class Rank:
         self.asleep.difference_update(tags)
         self.hit("woke")
 
+    def reconnect(self):
+        pass
+
+    note_graphs = reconnect
+
+    def footprints(self):
+        return {}
+
     @contextmanager
     def room(self, is_cache_empty):
         self.hit("room")
@@ -166,6 +174,8 @@ class Worker(WorkerExtension):
 
     def compile_or_warm_up_model(self):
         pass
+
+    determine_available_memory = disable_extensible_kv_cache = compile_or_warm_up_model
 
     def discard(self, tags):
         self.rank.asleep.update(tags)

@@ -1,7 +1,6 @@
 """`fastreload cache`."""
 
 import argparse
-import os
 from collections.abc import Callable
 from datetime import datetime
 from functools import partial
@@ -20,17 +19,17 @@ def add_to(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         "--run", dest="run_name", metavar="NAME", help="only this run's saves, by name or by id"
     )
     parser.add_argument("--dry-run", action="store_true", help="only say what prune would remove")
-    parser.add_argument(
-        "--cache-dir",
-        type=Path,
-        default=os.environ.get("FASTRELOAD_CACHE_DIR", "").strip() or None,
-        help="default: $FASTRELOAD_CACHE_DIR, $XDG_CACHE_HOME/fastreload or ~/.cache/fastreload",
-    )
+    add_folder_to(parser)
     parser.set_defaults(run=_run)
 
 
+def add_folder_to(parser: argparse.ArgumentParser) -> None:
+    text = "default: $FASTRELOAD_CACHE_DIR, $XDG_CACHE_HOME/fastreload or ~/.cache/fastreload"
+    parser.add_argument("--cache-dir", metavar="DIR", help=text)
+
+
 def _run(args: argparse.Namespace) -> None:
-    folder = args.cache_dir.expanduser() if args.cache_dir else cache.default_folder()
+    folder = cache.chosen_folder(args.cache_dir)
     images, stuck, name = cache.listing(folder), [], args.run_name
     # Later saves come later, so each image is shown with its last.
     saves = {path: save for save in cache.saves(images) for path in save.images.values()}

@@ -3,14 +3,14 @@
 import argparse
 import json
 import os
+import ssl
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from http.client import HTTPException
 from typing import Any
-from urllib.error import HTTPError, URLError
-from urllib.parse import urlencode, urlsplit
-from urllib.request import ProxyHandler, Request, build_opener
+from urllib.parse import urlsplit
+
+import httpx
 
 from fastreload import units
 from fastreload.cli import status
@@ -24,6 +24,7 @@ _HELP = {
     "prefetch": "have a server read ahead for its next wake",
     "status": "say what servers are doing, and which of them holds the GPU",
 }
+_PARAMETERS = ("level", "mode", "until", "model")
 
 
 def add_to(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
@@ -37,10 +38,22 @@ def add_to(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
             help="as http://localhost:8000",
         )
         parser.add_argument("--json", action="store_true", help="print the server's report")
+        timeout = "10s" if action == "status" else "1h"
         parser.add_argument(
-            "--timeout", type=_seconds, default=3600, metavar="SECONDS", help="default: 1h"
+            "--timeout",
+            type=_seconds,
+            default=timeout,
+            metavar="SECONDS",
+            help=f"default: {timeout}",
         )
         if action == "sleep":
+            parser.add_argument(
+                "--until-request",
+                dest="until",
+                action="store_const",
+                const="request",
+                help="let the next request wake it, as after idling",
+            )
             parser.add_argument("--level", type=int, choices=(1, 2), default=2, help="default: 2")
         if action in ("sleep", "reload"):
             parser.add_argument(
@@ -75,24 +88,26 @@ def _run(action: str, args: argparse.Namespace) -> None:
     if len(args.urls) > 1:
         _compare(args)
         return
-    query = urlencode({key: value for key, value in vars(args).items() if key in ("level", "mode")})
-    route, method = f"{action}?{query}".rstrip("?"), "GET" if action == "status" else "POST"
-    report = _ask(args.urls[0], route, method, args.timeout)
+    query = {key: value for key in _PARAMETERS if (value := vars(args).get(key)) is not None}
+    report = _ask(args.urls[0], action, query, args.timeout)
     if args.json:
         print(json.dumps(report, indent=2))
     if not report["ok"]:
         raise Error(str(report.get("error")))
-    if args.json:
-        return
+    if not args.json:
+        print("\n".join(map(printable, _in_words(action, report))))
+    if action == "status" and (problem := status.problem(report)):
+        raise Error(problem)
+
+
+def _in_words(action: str, report: dict[str, Any]) -> list[str]:
     if action == "wake":
-        lines = [f"Awake: {status.described(report)}"]
-    elif action == "reload":
-        lines = [status.rolled_out(report)]
-    elif action == "prefetch":
-        lines = ["Reading ahead."]
-    else:
-        lines = status.lines(report)[: 1 if action == "sleep" else None]
-    print("\n".join(map(printable, lines)))
+        return [f"Awake: {status.described(report)}"]
+    if action == "reload":
+        return [status.rolled_out(report)]
+    if action == "prefetch":
+        return ["Reading ahead."]
+    return status.lines(report)[: 1 if action == "sleep" else None]
 
 
 def _compare(args: argparse.Namespace) -> None:
@@ -100,37 +115,33 @@ def _compare(args: argparse.Namespace) -> None:
 
     def ask(url: str) -> dict[str, Any]:
         try:
-            return {"url": url} | _ask(url, "status", "GET", args.timeout)
+            return {"url": url} | _ask(url, "status", {}, args.timeout)
         except Error as error:
             return {"url": url, "ok": False, "error": str(error)}
 
     with ThreadPoolExecutor(len(args.urls)) as pool:
         reports = list(pool.map(ask, args.urls))
-    print(json.dumps(reports, indent=2) if args.json else "\n".join(status.table(reports)))
-    if errors := [str(report.get("error")) for report in reports if not report["ok"]]:
+    print(json.dumps(reports, indent=2) if args.json else status.compared(reports))
+    if errors := list(filter(None, map(status.problem, reports))):
         raise Error(" ".join(errors))
 
 
-def _ask(server: str, route: str, method: str, timeout: float) -> dict[str, Any]:
-    request = Request(f"{server}/v1/fastreload/{route}", method=method)
-    if key := os.environ.get("VLLM_API_KEY", "").strip():
-        if not (key.isascii() and key.isprintable()):
-            raise Error("VLLM_API_KEY holds a character that no header can; set it again.")
-        # So that a redirect does not carry the key to another host.
-        request.add_unredirected_header("Authorization", f"Bearer {key}")
+def _ask(server: str, action: str, query: dict[str, Any], timeout: float) -> dict[str, Any]:
+    key = os.environ.get("VLLM_API_KEY", "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise Error("VLLM_API_KEY holds a character that no header can; set it again.")
+    method, url = "GET" if action == "status" else "POST", f"{server}/v1/fastreload/{action}"
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    # With a transport of its own it uses no proxy, which would see the key and hide the caller.
+    transport = httpx.HTTPTransport(verify=ssl.create_default_context())
     try:
-        try:
-            # A proxy that the environment names would see the key, and hide where the call is from.
-            reply = build_opener(ProxyHandler({})).open(request, timeout=timeout)
-        except HTTPError as error:
-            reply = error
-        with reply:
-            code, body = reply.status, reply.read()
-    except TimeoutError:
+        with httpx.Client(transport=transport, timeout=timeout) as client:
+            reply = client.request(method, url, params=query, headers=headers)
+    except httpx.TimeoutException:
         raise Error(f"{server} did not answer in {timeout:g} s; it may still finish.") from None
-    except (OSError, HTTPException, ValueError) as error:
-        cause = error.reason if isinstance(error, URLError) else error
-        raise Error(f"{server} cannot be reached ({cause}); is the server running there?") from None
+    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+        raise Error(f"{server} cannot be reached ({error}); is the server running there?") from None
+    code = reply.status_code
     if code == 401:
         problem = "refused the key in" if key else "needs a key; put it in"
         raise Error(f"{server} {problem} VLLM_API_KEY.")
@@ -139,10 +150,10 @@ def _ask(server: str, route: str, method: str, timeout: float) -> dict[str, Any]
             f"{server} has no API key, so it obeys only its own host; run this there, or start "
             "the server with --api-key and put the key in VLLM_API_KEY."
         )
-    if code == 404:
+    if code == 404 and "model" not in query:
         raise Error(f"{server} has no fastreload routes; start it with VLLM_PLUGINS=fastreload.")
     try:
-        report: dict[str, Any] = json.loads(body)
+        report: dict[str, Any] = reply.json()
         report["ok"]
     except (ValueError, LookupError, TypeError):
         raise Error(f"{server} answered {code} with no report; check the address.") from None

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from fastreload.engine import caller, plugin
-from fastreload.errors import WakeError
+from fastreload.errors import WakeError, on_rank
 from fastreload.reports import NOT_OPTED_IN, Report
 
 #: Yields calls on the engine, and is sent what each returns or thrown what it raises.
@@ -93,8 +93,10 @@ def call(llm: Any, method: str, **kwargs: Any) -> Steps:
     report = merged(reports)
     if not report["ok"]:
         # The ranks have not agreed on the failure of an update's batch.
-        is_own = "is_open" in report and any(r["error"] != report["error"] for r in reports)
-        raise WakeError(f"On rank {report['rank']}: " * is_own + str(report["error"]), report)
+        start = (
+            on_rank(report["rank"], [r["error"] for r in reports]) if "is_open" in report else ""
+        )
+        raise WakeError(start + str(report["error"]), report)
     return report
 
 

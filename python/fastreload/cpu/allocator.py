@@ -10,6 +10,8 @@ from fastreload.cpu import pages, segments
 from fastreload.cpu.ledger import Ledger
 from fastreload.cpu.segments import Segment
 
+_VAST_BYTES = 1 << 50
+
 
 @dataclass
 class Pool:
@@ -65,10 +67,14 @@ class Allocator:
             self._unmapped -= segment.size
 
     def memory_info(self, device: object = None) -> tuple[int, int]:
-        """Free and total bytes. A device with no limit counts only this worker's pools."""
+        """Free and total bytes. A device with no limit is vast, and is this worker's alone."""
         if self._ledger:
             return self._ledger.free(), self._ledger.size
-        return self._unmapped, self._total
+        return _VAST_BYTES - self._total + self._unmapped, _VAST_BYTES
+
+    def get_current_usage(self) -> int:
+        """The size of all pools, asleep or not."""
+        return self._total
 
     def close(self) -> None:
         """Gives up this worker's share of the device."""

@@ -1,7 +1,7 @@
 """What every device offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Sequence, Set
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -82,9 +82,12 @@ class Device(ABC):
         """Write each plan to its storages."""
 
     def replay_checked(
-        self, plans: Plans, is_right: Callable[[list[Replayed]], bool]
+        self, plans: Plans, is_right: Callable[[list[Replayed]], bool], unwritten: Set[int]
     ) -> list[Replayed]:
-        """The same, but a device with a second way to write tries it unless `is_right`."""
+        """The same, but a device with a second way to write tries it unless `is_right`.
+
+        `unwritten` has the `id` of each storage that no plan reaches, whose digests need no work.
+        """
         return self.replay(plans)
 
     @abstractmethod

@@ -6,7 +6,7 @@ A replay goes through the core's ring. Streams, and replays that the ring fails,
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence, Set
 from contextlib import ExitStack, closing, contextmanager
 from itertools import groupby, islice
 
@@ -117,23 +117,28 @@ class Cuda(Device):
             delivery.uncached_bytes = streams[-1].close()
 
     def replay(self, plans: Plans) -> list[Replayed]:
-        return self.replay_checked(plans, lambda _: True)
+        return self.replay_checked(plans, lambda _: True, set())
 
     def replay_checked(
-        self, plans: Plans, is_right: Callable[[list[Replayed]], bool]
+        self, plans: Plans, is_right: Callable[[list[Replayed]], bool], unwritten: Set[int]
     ) -> list[Replayed]:
         """The ring is given up for good only where torch succeeds with the same files."""
         fault = None
+
+        def digested(uncached: list[int]) -> list[Replayed]:
+            digests = [self.digests(storages, unwritten) for _, storages in plans]
+            return list(map(Replayed, digests, uncached))
+
         try:
-            if (replayed := self._replay_by_ring(plans)) is not None:
-                if is_right(replayed):
+            if (uncached := self._replay_by_ring(plans)) is not None:
+                if is_right(replayed := digested(uncached)):
                     return replayed
                 fault = "they gave wrong bytes, which the digests caught"
         except CheckpointError:
             raise
         except Exception as error:
             fault = sentence(error)
-        replayed = self._replay_by_torch(plans)
+        replayed = digested(self._replay_by_torch(plans))
         if fault and is_right(replayed):
             self._ring, self._may_use_ring = None, False
             warnings.warn(
@@ -143,8 +148,8 @@ class Cuda(Device):
             )
         return replayed
 
-    def _replay_by_ring(self, plans: Plans) -> list[Replayed] | None:
-        """Return `None` if there is no ring, or it cannot reach some storage."""
+    def _replay_by_ring(self, plans: Plans) -> list[int] | None:
+        """Return each plan's uncached bytes, or `None` if no ring can reach all storages."""
         if not (ring := self._open_ring()):
             return None
         placed = []
@@ -160,8 +165,7 @@ class Cuda(Device):
             placed.append((plan, places))
         # The storages may have writes queued on other streams.
         self._runtime.synchronize()
-        uncached = ring.replay(placed, self.limits.threads, self.limits.direct)
-        return list(map(Replayed, [self.digests(storages) for _, storages in plans], uncached))
+        return ring.replay(placed, self.limits.threads, self.limits.direct)
 
     def _open_ring(self) -> _core.Ring | None:
         if self._may_use_ring and not self._ring:
@@ -177,7 +181,7 @@ class Cuda(Device):
             self._warned = True
             warnings.warn(text, stacklevel=3)
 
-    def _replay_by_torch(self, plans: Plans) -> list[Replayed]:
+    def _replay_by_torch(self, plans: Plans) -> list[int]:
         # The storages may have writes queued on other streams.
         self._runtime.synchronize()
         total = max(sum(plan.nbytes for plan, _ in plans), 1)
@@ -193,19 +197,24 @@ class Cuda(Device):
                     turns.rotate()
                 else:
                     turns.popleft()
-            uncached = [stream.close() for stream in streams]
-        digests = [self.digests(storages) for _, storages in plans]
-        return list(map(Replayed, digests, uncached))
+            return [stream.close() for stream in streams]
 
-    def digests(self, storages: Sequence[torch.Tensor]) -> torch.Tensor:
+    def digests(
+        self, storages: Sequence[torch.Tensor], unwanted: Set[int] = frozenset()
+    ) -> torch.Tensor:
+        """Those of a table in host memory take long, so they are zeros if it is `unwanted`."""
         self._runtime.synchronize()
         found = [memory.words(bytearray())]
         for on_device, run in groupby(storages, self._runtime.can_digest):
             if on_device:
                 found.append(self._runtime.digests(list(run)))
-            else:
-                # Such as offloaded weights. One at a time, since `cpu` may have to copy.
-                found += [memory.digests([data.cpu()], self.limits.threads) for data in run]
+                continue
+            # One at a time, since `cpu` may have to copy.
+            for data in run:
+                if id(data) in unwanted:
+                    found.append(found[0].new_zeros(-(-data.nbytes // _core.CHUNK)))
+                else:
+                    found.append(memory.digests([data.cpu()], self.limits.threads))
         return torch.cat(found)
 
     @contextmanager

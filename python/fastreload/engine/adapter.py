@@ -2,16 +2,19 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 
 from fastreload import device as devices
-from fastreload.engine import caches, caller, gathering, internals, sharing
+from fastreload.engine import caches, caller, gathering, internals
 from fastreload.engine.internals import parallel_state
 from fastreload.engine.loader import limits_of
+from fastreload.engine.sizing import Sizing
+from fastreload.errors import WakeError
 from fastreload.options import Options
+from fastreload.reports import Footprint
 from fastreload.restore.trace import Pair
 from fastreload.worker import reload, start, transfer
 from fastreload.worker.controller import Controller
@@ -35,8 +38,17 @@ def load_model(stock: Stock, worker: Any, **arguments: Any) -> None:
     device = devices.choose(worker.device, limits_of(options, worker.vllm_config))
     adapter = Adapter(worker, find_modules(worker, since_ns), device.limits.threads)
     worker._fastreload = Controller(adapter, options, device)
-    if options.take_turns:
-        sharing.keep_room(worker, options)
+
+
+def determine_available_memory(stock: Stock, worker: Any) -> Any:
+    sizing: Sizing | None = worker._fastreload_sizing
+    return sizing.leave_room(stock()) if sizing else stock()
+
+
+def disable_extensible_kv_cache(stock: Stock, worker: Any) -> None:
+    sizing: Sizing | None = worker._fastreload_sizing
+    with sizing.among_sleepers() if sizing else nullcontext():
+        stock()
 
 
 def compile_or_warm_up_model(stock: Stock, worker: Any) -> Any:
@@ -45,6 +57,7 @@ def compile_or_warm_up_model(stock: Stock, worker: Any) -> Any:
     worker._fastreload.dummies.fill()
     start.from_images(worker._fastreload)
     times = stock()
+    worker._fastreload.engine.note_graphs()
     worker._fastreload.finish_starting()
     return times
 
@@ -111,6 +124,9 @@ class Adapter:
 
     def __init__(self, worker: Any, modules: list[Module], threads: int) -> None:
         self._worker, self.modules, self._threads = worker, modules, threads
+        #: The scales that CUDA graphs hold.
+        self._captured: list[object] | None = None
+        self._sizing: Sizing | None = worker._fastreload_sizing
         self._stock_sleep, self._stock_wake_up = (
             worker.sleep.__wrapped__,
             worker.wake_up.__wrapped__,
@@ -141,11 +157,20 @@ class Adapter:
         return gathering.gather(value, across_engines)
 
     def sleep(self, level: int) -> None:
-        self._stock_sleep(level)
+        with self._sizing.sleeping() if self._sizing else nullcontext():
+            self._stock_sleep(level)
 
     def wake_up(self, tags: list[str]) -> None:
         extensible_kv_cache = self._extensible_kv_cache()
         blocks = extensible_kv_cache and extensible_kv_cache.num_committed_blocks
+        if self._sizing:
+            self._sizing.check_wake()
+        model_config = self._worker.model_config
+        # vLLM would end with a collective, in which the others wait for a rank that has failed.
+        suspends, model_config.enable_nccl_comm_suspend = (
+            model_config.enable_nccl_comm_suspend,
+            False,
+        )
         try:
             self._stock_wake_up(tags)
         except BaseException:
@@ -153,6 +178,15 @@ class Adapter:
                 # vLLM has forgotten the cache's size, and a retry would wake none of it.
                 extensible_kv_cache.num_committed_blocks = blocks
             raise
+        finally:
+            model_config.enable_nccl_comm_suspend = suspends
+
+    def reconnect(self) -> None:
+        if self._worker.model_config.enable_nccl_comm_suspend:
+            parallel_state.resume_device_comms()
+
+    def footprints(self) -> dict[str, Footprint]:
+        return self._sizing.footprints() if self._sizing else {}
 
     def room(self, is_cache_empty: bool) -> AbstractContextManager[object]:
         loan: AbstractContextManager[object] = internals.gpu_worker.kv_cache_lent_for_weight_update(
@@ -180,8 +214,17 @@ class Adapter:
             if isinstance(layer, validator):
                 layer.validate_weight_reload()
 
+    def note_graphs(self) -> None:
+        if self._worker.vllm_config.compilation_config.cudagraph_mode.name != "NONE":
+            self._captured = _float_scales(self._worker)
+
     def refresh(self) -> None:
         model_runner = self._worker.model_runner
+        if self._captured and self._captured != _float_scales(self._worker):
+            raise WakeError(
+                "The new weights have other scales for the KV cache, and CUDA graphs hold the old "
+                "ones; load the old weights again, and start an engine on the new."
+            )
         model_runner.on_target_weights_replaced()
         model_runner.reset_encoder_cache()
         model_runner.reset_mm_cache()
@@ -199,6 +242,17 @@ class Adapter:
 
     def _extensible_kv_cache(self) -> Any:
         return getattr(self._worker.model_runner, "extensible_kv_cache", None)
+
+
+def _float_scales(worker: Any) -> list[object]:
+    """Return the scales that attention kernels take as Python floats, and not from tensors."""
+    found: list[object] = []
+    for layer in map(vars, worker.get_model().modules()):
+        impl = layer.get("impl")
+        takes_tensors = "Triton" in type(impl).__name__
+        takes_tensors |= getattr(impl, "vllm_flash_attn_version", None) in (2, 3)
+        found += [] if takes_tensors else [layer.get(f"_{name}_scale_float") for name in "qkv"]
+    return found
 
 
 def _has_tied_head(worker: Any) -> bool:

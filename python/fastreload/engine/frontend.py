@@ -5,8 +5,9 @@ from collections.abc import Callable
 from pkgutil import resolve_name
 from typing import Any
 
-from fastreload import turns
 from fastreload.engine import internals, sharing, switch
+from fastreload.reports import Footprint
+from fastreload.turns.turn import Turn
 
 #: The configuration that this process made last. vLLM gives its endpoint plugins none.
 _vllm_config: Any = None
@@ -44,9 +45,10 @@ class Frontend:
         model_config = self._vllm_config.model_config
         self.model_name: str = model_config.served_model_name
         self.can_sleep: bool = model_config.enable_sleep_mode
-        #: This API server's number, how many there are, and a name that only they share.
+        #: This API server's number, how many there are, and a secret that only they share.
         self.number, self.count = sharing.api_servers(self._vllm_config)
-        self.server_id = sharing.server_id(self._vllm_config)
+        self.secret = sharing.secret(self._vllm_config)
+        self._address = _address(server_args)
         #: Gives the path by which vLLM chooses a call's route, which leaves `--root-path` out.
         self.route_path: Callable[[Any], str] = internals.get_route_path
         #: Tells whether a request's headers carry the API key. It is `None` if there is no key.
@@ -64,8 +66,18 @@ class Frontend:
         """Whether an engine has died."""
         return bool(self.engine_client.errored)
 
-    def first_turn(self) -> turns.Turn:
-        return sharing.first_turn(self._vllm_config, self.options)
+    def take_over_turn(self, footprints: dict[str, Footprint]) -> Turn:
+        """Carry on the turn in which the server has started. It raises if that strands another."""
+        return sharing.take_over(self._vllm_config, self.options, self._address, footprints)
+
+    def may_serve(self, model: str | None) -> bool:
+        """Whether vLLM takes a request for this model, or may find an adapter of that name."""
+        openai_serving_models, envs = self._app_state.openai_serving_models, internals.envs
+        resolves = envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING and openai_serving_models.lora_resolvers
+        if not model or resolves or envs.VLLM_SKIP_MODEL_NAME_VALIDATION:
+            return True
+        is_adapter = model in openai_serving_models.lora_requests
+        return is_adapter or bool(openai_serving_models.is_base_model(model))
 
     def background_tasks(self, path: str) -> set[asyncio.Task[None]]:
         """Return the work that goes on after calls on this path have been answered."""
@@ -75,13 +87,21 @@ class Frontend:
         return set(openai_serving_responses.background_tasks.values())
 
 
-def metrics_endpoint(app: Any) -> Callable[[Any], Any]:
-    """Return the function that answers vLLM's own `/metrics`. It blocks."""
+def endpoint(app: Any, path: str) -> Callable[[Any], Any]:
+    """Return the function that answers one of vLLM's own routes."""
     for route in map(vars, app.routes):
-        if route.get("path") == "/metrics" and "endpoint" in route:
-            endpoint: Callable[[Any], Any] = route["endpoint"]
-            return endpoint
-    raise internals.UnsupportedRelease("it lacks the route /metrics")
+        if route.get("path") == path and "endpoint" in route:
+            found: Callable[[Any], Any] = route["endpoint"]
+            return found
+    raise internals.UnsupportedRelease(f"it lacks the route {path}")
+
+
+def _address(server_args: Any) -> str:
+    if server_args.uds:
+        return f"unix:{server_args.uds}"
+    host = "localhost" if server_args.host in (None, "", "0.0.0.0", "::") else server_args.host
+    scheme, port = "https" if server_args.ssl_keyfile else "http", server_args.port
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 def attach_sleep_routes(app: Any) -> None:

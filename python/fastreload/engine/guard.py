@@ -4,6 +4,7 @@
 not opted in, and none imports vLLM, so that tests can give them a fake core.
 """
 
+import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -139,7 +140,11 @@ def collective_rpc(stock: Stock, core: Any, method: Any, *args: Any, **kwargs: A
     if isinstance(method, str) and method in _TOUCHED and _is_ours(core.model_executor):
         for tag in sorted(_TOUCHED[method] & core.model_executor.sleeping_tags):
             raise WakeError(f"{method} needs memory that is asleep ({tag}); wake the engine first.")
-    return stock(core, method, *args, **kwargs)
+    replies = stock(core, method, *args, **kwargs)
+    if method == "_fastreload_check_roll_out":
+        # The workers count a checkpoint that they refuse.
+        _follow_statuses(core.model_executor)
+    return replies
 
 
 async def every_reply(
@@ -172,10 +177,7 @@ def _observe(core: Any, timeout: Any, args: tuple[bool], kwargs: Any = None) -> 
         is_paused=core.is_scheduler_paused(),
         is_draining=bool(_draining(core)),
         has_requests=bool(core.scheduler.running),
-        has_half_answers=any(
-            request.num_output_tokens and not request.is_finished()
-            for request in core.scheduler.requests.values()
-        ),
+        pid=os.getpid(),
         tags=sorted(model_executor.sleeping_tags),
         ranks=vars(model_executor)[_STATUSES],
     )

@@ -44,6 +44,7 @@ IMPORTS = {
     "vllm.config.model": "_get_and_verify_dtype",
     "vllm.transformers_utils.config": "get_config",
     "vllm.transformers_utils.repo_utils": "file_or_path_exists",
+    "vllm.utils.import_utils": "import_pynvml",
     "vllm.utils.torch_utils": "set_default_torch_dtype set_random_seed",
     "vllm.v1.engine.core": "DPEngineCoreProc EngineCore EngineCoreProc",
     "vllm.v1.engine.core_client": "DPLBAsyncMPClient",
@@ -109,18 +110,23 @@ ATTRIBUTES = {
     "ModelConfig": "_apply_dict_overrides",
     "WeightReloadValidator": "validate_weight_reload",
     "Worker": "_init_workspace_and_model_runner _maybe_get_memory_pool_context add_lora discard "
-    "execute_model finish_weight_update load_model pin_lora reload_weights sleep "
+    "disable_extensible_kv_cache execute_model finish_weight_update load_model pin_lora "
+    "reload_weights sleep "
     "start_draft_weight_update start_weight_update update_weights wake_up "
     f"{NEED_WEIGHTS} {NEED_ALL_MEMORY}",
     "WorkerWrapperBase": "init_device",
-    "current_platform": "device_id_to_physical_device_id device_type get_device_uuid",
-    "envs": "VLLM_API_KEY VLLM_PLUGINS VLLM_USE_RUST_FRONTEND",
-    "gpu_worker": "init_worker_distributed_environment kv_cache_lent_for_weight_update logger",
+    "current_platform": "device_id_to_physical_device_id device_type is_cuda "
+    "logical_device_id_to_visible_device_id",
+    "envs": "VLLM_ALLOW_RUNTIME_LORA_UPDATING VLLM_API_KEY VLLM_PLUGINS "
+    "VLLM_SKIP_MODEL_NAME_VALIDATION VLLM_USE_MODELSCOPE VLLM_USE_RUST_FRONTEND",
+    "gpu_worker": "MemorySnapshot init_worker_distributed_environment "
+    "kv_cache_lent_for_weight_update logger request_memory",
     "interface": "_assigned_physical_gpu_ids",
     "layerwise": "_get_original_loader get_layerwise_info",
-    "lifecycle": "finish_reload start_reload",
+    "lifecycle": "_weight_update_active finish_reload start_reload",
     "lm_head": "restore_quantized_lm_heads share_source_lm_heads",
-    "parallel_state": "get_dp_group get_pcp_group get_pp_group get_tp_group get_world_group",
+    "parallel_state": "get_dp_group get_pcp_group get_pp_group get_tp_group get_world_group "
+    "resume_device_comms",
     "plugins": "load_endpoint_plugins",
     # Those of the CPU platform.
     "CompilationMode": "NONE",
@@ -141,11 +147,14 @@ ATTRIBUTES = {
     "scheduler_config speculative_config",
     "cache_config": "gpu_memory_utilization kv_cache_memory_bytes resolved_gpu_memory_utilization",
     "compilation_config": "cudagraph_mode custom_ops mode",
+    "cudagraph_mode": "name",
+    "impl": "vllm_flash_attn_version?",
     "device_config": "device",
     "ec_transfer_config": "ec_connector",
     "kv_transfer_config": "kv_connector kv_connector_extra_config",
     "load_config": "device download_dir load_format model_loader_extra_config",
-    "model_config": "dtype enable_sleep_mode enforce_eager get_head_size get_hidden_size "
+    "model_config": "dtype enable_nccl_comm_suspend enable_sleep_mode enforce_eager "
+    "get_head_size get_hidden_size "
     "get_num_kv_heads get_total_num_hidden_layers get_vocab_size hf_text_config is_attention_free "
     "is_hybrid is_moe max_model_len model model_weights quantization revision seed "
     "served_model_name sleep_mode_backend sleep_preserve_parameter_names use_mla "
@@ -167,15 +176,16 @@ ATTRIBUTES = {
     "model prefill_context_kv_only",
     # In a worker.
     "worker": "_end_weight_update _kv_cache_reclaimable _weight_update_active cache_config device "
-    "get_draft_model get_model init_snapshot? load_config local_rank model_config model_runner "
+    "cudagraph_memory_estimate? peak_activation_memory? stand_in_name? "
+    "get_draft_model get_model load_config local_rank model_config model_runner "
     "parallel_config rank requested_memory? sleep sleep_mode_backend synchronize_device "
     "vllm_config wake_up",
     "model_runner": "draft_context extensible_kv_cache? on_target_weights_replaced "
-    "reset_encoder_cache reset_mm_cache",
-    "extensible_kv_cache": "num_committed_blocks",
-    "init_snapshot": "free_memory total_memory",
+    "profile_run reset_encoder_cache reset_mm_cache",
+    "extensible_kv_cache": "num_committed_blocks physical_bytes reserved_headroom_bytes "
+    "torch_reserve_growth_bytes",
     "sleep_backend": "_get_allocator?",
-    "memory_allocator": "allocator_and_pools?",
+    "memory_allocator": "allocator_and_pools? get_current_usage?",
     "layerwise_info": "load_numel loaded_weights restore_metadata",
     "loader": "_prepare_weights load_config local_expert_ids",
     # In an engine's core. Only a data-parallel core of an MoE model is a `core_in_step`.
@@ -184,15 +194,16 @@ ATTRIBUTES = {
     "core_in_step": "ignore_start_dp_wave",
     "model_executor": "collective_rpc driver_worker? is_sleeping sleeping_tags vllm_config",
     "scheduler": "pause_state requests running set_pause_state",
-    "request": "block_hashes cache_salt is_finished num_output_tokens update_block_hashes",
+    "request": "block_hashes cache_salt update_block_hashes",
     "pause_state": "PAUSED_ALL UNPAUSED",
     # In a caller, and in an API server.
     "llm": "llm_engine?",
     "client": "call_utility_all_async",
     "engine_client": "collective_rpc errored is_sleeping reset_encoder_cache reset_prefix_cache "
     "sleep vllm_config wake_up",
-    "server_args": "api_key",
-    "app_state": "openai_serving_responses?",
+    "server_args": "api_key host port ssl_keyfile uds",
+    "app_state": "openai_serving_models openai_serving_responses?",
+    "openai_serving_models": "is_base_model lora_requests lora_resolvers",
     "openai_serving_responses": "background_tasks",
 }
 
@@ -238,11 +249,11 @@ def check(**owners: object) -> None:
 
 
 def _lacking(owner: str, found: object) -> Iterator[str]:
-    # `dir` runs no property, where `hasattr` would. An enum's members are listed on its class.
+    # `dir` comes first, since it runs no property. An enum's members are listed on its class.
     present = {*dir(found), *dir(type(found))}
     for listed in ATTRIBUTES.get(owner, "").split():
         name = listed.removesuffix("?")
-        if name not in present and name == listed:
+        if name == listed and name not in present and not hasattr(found, name):
             yield f"{owner}.{name}"
         elif name in ATTRIBUTES and (inner := getattr(found, name, None)) is not None:
             yield from _lacking(name, inner)

@@ -73,7 +73,7 @@ class Layers:
         """Every parameter is a meta tensor in its checkpoint's layout meanwhile."""
         model = self.model
         held = [*(tensor for *_, tensor in held_tensors(model)), *model.parameters()]
-        with self.context(), _stand_ins(self.all):
+        with self.context(), _stand_ins(self.all), _as_an_update():
             found = {first: at[0][0]._parameters.get(at[0][1]) for first, at in self.places.items()}
             own = {name: tensor for name, tensor in found.items() if tensor is not None}
             yield Traceable(model.load_weights, own, set(map(storage_key, held)))
@@ -246,6 +246,16 @@ def _takes_checkpoint_bytes(layer: Module) -> bool:
         return False
     live, created = _parameters(layer), _as_created(layer)
     return all(name in live and layout(live[name]) == layout(was) for name, was in created.items())
+
+
+@contextmanager
+def _as_an_update() -> Iterator[None]:
+    """Some models accept a part of their tensors only while vLLM says that an update runs."""
+    was, lifecycle._weight_update_active = lifecycle._weight_update_active, True
+    try:
+        yield
+    finally:
+        lifecycle._weight_update_active = was
 
 
 @contextmanager

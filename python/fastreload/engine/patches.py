@@ -23,6 +23,7 @@ from fastreload.engine import (
     startup,
     switch,
 )
+from fastreload.engine.sizing import Sizing
 from fastreload.errors import WakeError
 from fastreload.worker.extension import METHODS, WorkerExtension
 from fastreload.worker.ranks import Agreed
@@ -47,7 +48,9 @@ def _init_device(stock: adapter.Stock, wrapper: Any) -> None:
         return
     worker._fastreload_options = options
     startup.check_config(worker.vllm_config)
-    with sharing.among_sleepers(worker) if options.take_turns else nullcontext():
+    sizing = Sizing(worker, *sharing.wait_for_device(worker)) if options.take_turns else None
+    worker._fastreload_sizing = sizing
+    with sizing.starting() if sizing else nullcontext():
         stock(wrapper)
     internals.check(worker=worker)
     _check_signatures(WORKER)
@@ -78,8 +81,12 @@ PATCHES = [
     Patch("plugins", "load_endpoint_plugins", frontend.load_endpoint_plugins,
           "A server needs the guard of its routes, with or without `VLLM_PLUGINS`."),
     Patch("WorkerWrapperBase", "init_device", _init_device,
-          "Checks the set-up and patches the worker, since an extension may override nothing."),
+          "Checks the set-up, waits for the first turn, and patches the worker."),
     Patch(WORKER, "load_model", adapter.load_model, "Examines the models once they are loaded."),
+    Patch(WORKER, "determine_available_memory", adapter.determine_available_memory,
+          "Keeps room on the device for what later servers leave there asleep."),
+    Patch(WORKER, "disable_extensible_kv_cache", adapter.disable_extensible_kv_cache,
+          "vLLM would refuse a model with no KV cache once sleepers hold part of the device."),
     Patch(WORKER, "compile_or_warm_up_model", adapter.compile_or_warm_up_model,
           "Takes `start_from`, and prepares the first sleep once no graph is being captured."),
     Patch(WORKER, "sleep", adapter.sleep, "Saves what the checkpoint lacks."),

@@ -3,10 +3,16 @@
 import json
 from contextlib import suppress
 from enum import Enum
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
-from starlette.datastructures import QueryParams
+from starlette.datastructures import Headers, QueryParams
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.types import Message, Scope
+
+from fastreload.options import Options
 
 
 class Effect(Enum):
@@ -14,7 +20,6 @@ class Effect(Enum):
 
     INFERENCE = "inference"
     SLEEP = "sleep"
-    ABORT_AND_SLEEP = "abort and sleep"
     WAKE = "wake"
     #: It needs the weights, or may pause the engine.
     CONTROL = "control"
@@ -51,7 +56,7 @@ class _Sleep(BaseModel):
     reset_connector: bool = True
 
 
-def effect_of(method: str | None, path: str, query: bytes) -> Effect | None:
+def effect_of(method: str | None, path: str) -> Effect | None:
     """Return `None` for a call that anybody may make at any time. A WebSocket has no method.
 
     A route that is not known counts as inference, so that it never meets a sleeping engine.
@@ -62,16 +67,52 @@ def effect_of(method: str | None, path: str, query: bytes) -> Effect | None:
         return Effect.SETTING
     if path in _HARMLESS or path.endswith(_HARMLESS_ENDS):
         return None
-    if path == "/sleep":
-        aborts = QueryParams(query).get("mode", "abort") == "abort"
-        return Effect.ABORT_AND_SLEEP if aborts else Effect.SLEEP
-    if path == "/wake_up":
-        return Effect.WAKE
+    if path in ("/sleep", "/wake_up"):
+        return Effect.SLEEP if path == "/sleep" else Effect.WAKE
     return Effect.CONTROL if path in _CONTROLS else Effect.INFERENCE
 
 
-def objection(path: str, query: bytes, body: bytes) -> str | None:
+def mode_of(path: str, query: bytes) -> str:
+    """Say what an operator's call does with requests in flight, as vLLM's `/sleep` names it."""
+    return QueryParams(query).get("mode", "abort") if path == "/sleep" else "wait"
+
+
+async def model_in(scope: Scope, body: bytes) -> str | None:
+    """Return the model that a request names, in its JSON, its form or a WebSocket's address."""
+    found: object = None
+    with suppress(ValueError, LookupError, TypeError, RecursionError, HTTPException):
+        if scope["type"] == "websocket":
+            found = QueryParams(scope["query_string"])["model"]
+        elif "form" in Headers(scope=scope).get("content-type", ""):
+            async with Request(scope, partial(_whole, body)).form() as form:
+                found = form["model"]
+        else:
+            found = json.loads(body)["model"]
+    return found if isinstance(found, str) and found else None
+
+
+def checks_model(route: Any) -> bool:
+    """Whether the route answers an unknown model with 404. That of another plugin may not."""
+    return hasattr(route, "methods") and route.endpoint.__module__.startswith("vllm.")
+
+
+def is_malformed(route: Any, scope: Scope, body: bytes) -> bool:
+    """Whether FastAPI will refuse the request's JSON before the route sees it."""
+    field = getattr(route, "body_field", None)
+    if not (field and "application/json" in Headers(scope=scope).get("content-type", "")):
+        return False
+    try:
+        return bool(field.validate(json.loads(body))[1])
+    except Exception:  # vLLM's own validators raise many kinds, and would again.
+        return True
+
+
+def objection(path: str, query: bytes, body: bytes, options: Options) -> str | None:
     """Say why an operator's call is to be refused, before it has changed anything."""
+    if path == "/checkpoint/prepare" and options.take_turns:
+        return (
+            "A prepared engine keeps its weights on the GPU and cannot sleep, so it takes no turns."
+        )
     if _worker_method(path, body) in _BYPASSES:
         return "The engine would not know of that worker call; use /sleep and /wake_up instead."
     if path == "/sleep":
@@ -86,6 +127,10 @@ def objection(path: str, query: bytes, body: bytes) -> str | None:
 def is_query(path: str, body: bytes) -> bool:
     """Whether the call is for a worker method that a sleeper can answer."""
     return _worker_method(path, body) in _QUERIES
+
+
+async def _whole(body: bytes) -> Message:
+    return {"type": "http.request", "body": body}
 
 
 def _worker_method(path: str, body: bytes) -> object:

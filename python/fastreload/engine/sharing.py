@@ -1,37 +1,40 @@
-"""Starts a server that idles or takes turns: its first turn, and the room it keeps for others."""
+"""Starts a server that idles or takes turns. Its first turn begins when a worker needs the device.
+
+The server's first process queues on behalf of all its workers, until the owner takes over.
+"""
 
 import hashlib
 import logging
 import multiprocessing
 import os
-import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from fastreload import turns
+from fastreload.checkpoint.files import locate
 from fastreload.engine import internals
-from fastreload.errors import WakeError
-from fastreload.options import Options, Restore
+from fastreload.errors import Error, WakeError
+from fastreload.options import LOAD_FORMAT, Options, Restore
+from fastreload.reports import Footprint
 from fastreload.restore.cache import default_folder
+from fastreload.restore.shared import key
+from fastreload.turns import devices, tickets
+from fastreload.turns.tickets import Link, Ticket
+from fastreload.turns.turn import Turn
 
 logger = logging.getLogger("vllm.fastreload")
 
-#: A sleeper keeps its CUDA context, graphs and communicators. That is taken to be this share of
-#: the device, within these bounds.
-_RESIDUE_SHARE, _LEAST_RESIDUE, _MOST_RESIDUE = 1 / 16, 3 << 29, 7 << 30
-#: Room is kept for at least so many servers that start later, and never for more than this share.
-_LEAST_NEWCOMERS, _MOST_ROOM = 2, 1 / 2
+_POLL_SECONDS = 0.05
+_HUB_FORMATS = ("auto", "safetensors", LOAD_FORMAT)
 
-#: Its ticket counts only for as long as it is kept here.
-_first_turn: turns.Turn | None = None
+#: The turn in which this process's server starts.
+_first_turn: Turn | None = None
 
 
 def begin(vllm_config: Any, options: Options, *, is_headless: bool) -> None:
-    """Call it in each of a server's processes before an engine starts. It waits for the turn."""
+    """Call it in each of a server's processes before an engine starts."""
     global _first_turn
     _check(vllm_config, options, is_headless)
     if not options.take_turns:
@@ -39,40 +42,50 @@ def begin(vllm_config: Any, options: Options, *, is_headless: bool) -> None:
     if _is_spawned_api_server(vllm_config):
         end_with_parent()
         return
-    turn = _first_turn = _first_turn or _turn_of(vllm_config, options)
-    turn.join(is_starting=True)
-    if ahead := next(turn.ahead(), None):
-        logger.info("fastreload: waiting for a turn to start, behind %r.", ahead.model)
-    while any(turn.ahead()):
-        time.sleep(0.05)
-        turn.join(is_starting=True)
+    if not _first_turn:
+        _first_turn = _turn_of(vllm_config, options)
+        _check_newcomer(_first_turn.folder, _first_turn.ticket)
+        _first_turn.say(starting=True)
+        _first_turn.step_or_raise(False)
+        threading.Thread(
+            target=_keep, args=(_first_turn,), name="fastreload-turn", daemon=True
+        ).start()
+    # It travels to the workers with the configuration.
+    vllm_config.model_config._fastreload_turn = _first_turn.path(Link.EXISTS), _first_turn.ticket
 
 
-def first_turn(vllm_config: Any, options: Options) -> turns.Turn:
-    """Return the turn in which the server has started, for its keeper to carry on."""
-    if _first_turn:
-        return _first_turn
+def wait_for_device(worker: Any) -> tuple[Path, Ticket]:
+    """Call it before a worker touches its device. Return the queue's folder and the ticket."""
+    path, ticket = worker.model_config._fastreload_turn
+    _download(worker.vllm_config)
+    # Others may have started meanwhile.
+    _check_newcomer(path.parent, ticket)
+    while not path.with_suffix(Link.HOLDS.value).exists():
+        with suppress(FileExistsError, FileNotFoundError):
+            path.with_suffix(Link.NEEDS.value).hardlink_to(path)
+        time.sleep(_POLL_SECONDS)
+    return path.parent, ticket
+
+
+def take_over(
+    vllm_config: Any, options: Options, address: str, footprints: dict[str, Footprint]
+) -> Turn:
+    """Return the turn for a server's owner. Raise if the server would keep another from waking."""
     turn = _turn_of(vllm_config, options)
-    turn.adopt()
+    turn.say(footprints=footprints, details={"address": address})
+    if options.take_turns:
+        _check_newcomer(turn.folder, turn.ticket)
+        turn.say(held_since=time.time())
+        turn.step(True)
     return turn
 
 
-def _turn_of(vllm_config: Any, options: Options) -> turns.Turn:
-    parallel_config = vllm_config.parallel_config
-    count = parallel_config.world_size * parallel_config.data_parallel_size
-    devices = [
-        _device_name(index, parallel_config.assigned_physical_gpu_ids) for index in range(count)
-    ]
-    model = vllm_config.model_config.served_model_name
-    return turns.Turn(_cache_dir(options), server_id(vllm_config), model, devices)
-
-
-def server_id(vllm_config: Any) -> str:
-    """Return a name that only the processes of this server share."""
+def secret(vllm_config: Any) -> str:
+    """Return a value that only the processes of this server know."""
     own = multiprocessing.current_process()
     first = (_is_spawned_api_server(vllm_config) and multiprocessing.parent_process()) or own
     # A child inherits its parent's random key. Servers that one launcher starts differ by pid.
-    return hashlib.sha256(own.authkey + str(first.pid).encode()).hexdigest()[:32]
+    return hashlib.sha256(own.authkey + str(first.pid).encode()).hexdigest()
 
 
 def api_servers(vllm_config: Any) -> tuple[int, int]:
@@ -94,39 +107,79 @@ def end_with_parent() -> None:
     threading.Thread(target=watch, name="fastreload-parent", daemon=True).start()
 
 
-@contextmanager
-def among_sleepers(worker: Any) -> Iterator[None]:
-    """Wrap `init_device`, which refuses a device where sleepers hold part of vLLM's budget."""
-    cache_config = worker.cache_config
-    given, share = cache_config.gpu_memory_utilization, cache_config.resolved_gpu_memory_utilization
-    cache_config.gpu_memory_utilization = sys.float_info.epsilon
+def device_name(index: int, chosen: list[int] | None) -> str:
+    """Name one of a server's devices. `chosen` is from `--device-ids`."""
+    current_platform, interface = internals.current_platform, internals.interface
+    # vLLM's own look-ups follow that flag only in a worker, where it has set this.
+    before, interface._assigned_physical_gpu_ids = interface._assigned_physical_gpu_ids, chosen
     try:
-        yield
+        if current_platform.is_cuda():
+            # It reads `CUDA_VISIBLE_DEVICES` as NVML does, so it is asked only when it must be.
+            ordinal = (
+                current_platform.logical_device_id_to_visible_device_id(index) if chosen else index
+            )
+            if ordinal < len(visible := devices.visible()):
+                return visible[ordinal]
+        number = current_platform.device_id_to_physical_device_id(index)
     finally:
-        cache_config.gpu_memory_utilization = given
-    if init_snapshot := getattr(worker, "init_snapshot", None):
-        worker.requested_memory = int(init_snapshot.total_memory * share)
+        interface._assigned_physical_gpu_ids = before
+    return f"{current_platform.device_type}-{number}"
 
 
-def keep_room(worker: Any, options: Options) -> None:
-    """Lower the budget from which vLLM sizes the KV cache, so that a wake will still fit.
+def _turn_of(vllm_config: Any, options: Options) -> Turn:
+    parallel_config = vllm_config.parallel_config
+    count = parallel_config.world_size * parallel_config.data_parallel_size * options.take_turns
+    names = [device_name(n, parallel_config.assigned_physical_gpu_ids) for n in range(count)]
+    server, model = key(["server", secret(vllm_config)]), vllm_config.model_config.served_model_name
+    return Turn(options.cache_dir or default_folder(), server, model, names)
 
-    What earlier servers have left is already missing from the free memory.
+
+def _download(vllm_config: Any) -> None:
+    """Fetch what the load would, since that needs no turn. If it fails, the load says why."""
+    speculative_config, load_config = vllm_config.speculative_config, vllm_config.load_config
+    is_hub = load_config.load_format in _HUB_FORMATS and not internals.envs.VLLM_USE_MODELSCOPE
+    drafter = speculative_config and speculative_config.draft_model_config
+    for model_config in filter(None, (vllm_config.model_config, drafter)) if is_hub else ():
+        with suppress(Error):
+            locate(model_config.model, model_config.revision, load_config.download_dir)
+
+
+def _keep(turn: Turn) -> None:
+    """Queue once a worker asks, and keep the turn until the server's owner has taken over."""
+    is_needed, told = False, ""
+    with closing(turn):
+        while all(
+            entry.ticket.server != turn.ticket.server
+            for entry in tickets.read(turn.folder, Link.HOLDS, but=turn.id)
+        ):
+            is_needed |= turn.path(Link.NEEDS).exists()
+            queue = turn.step(is_needed)
+            why = queue.problem or (queue.first and f"It is behind {queue.first}.")
+            if is_needed and why and why != told:
+                logger.info("fastreload: waiting for a turn to start. %s", told := why)
+            time.sleep(_POLL_SECONDS)
+
+
+def _check_newcomer(folder: Path, own: Ticket) -> None:
+    """Raise if a server that has started could not wake once this one sleeps beside it.
+
+    Until this one has measured what it leaves, that is taken to be no more than a context.
     """
-    if not (init_snapshot := getattr(worker, "init_snapshot", None)):
-        return
-    device = _device_name(worker.local_rank, worker.parallel_config.assigned_physical_gpu_ids)
-    # This server's own ticket stands for one more that nobody has started yet.
-    newcomers = max(turns.starting_on(_cache_dir(options), device), _LEAST_NEWCOMERS)
-    room = room_for(newcomers, init_snapshot.total_memory)
-    worker.requested_memory = min(worker.requested_memory, init_snapshot.free_memory - room)
-    text = "fastreload keeps %.2f GiB of the device for what %d later servers leave there asleep."
-    logger.info(text, room / 2**30, newcomers)
-
-
-def room_for(newcomers: int, device_bytes: int) -> int:
-    each = min(max(device_bytes * _RESIDUE_SHARE, _LEAST_RESIDUE), _MOST_RESIDUE)
-    return int(min(newcomers * each, device_bytes * _MOST_ROOM))
+    others = tickets.sharing(folder, own.devices, but=own.server)
+    known = [
+        pair for other in others for pair in other.footprints.items() if pair[0] in own.devices
+    ]
+    least = {
+        device: each | {"asleep": each["context"]}
+        for device, each in sorted(known, key=lambda pair: -pair[1]["context"])
+    }
+    own = own.model_copy(update={"footprints": own.footprints or least})
+    for other in others:
+        if problem := tickets.shortfall(other, [own, *(t for t in others if t is not other)]):
+            raise WakeError(
+                f"This server would keep another from waking: {problem}. Stop a server, or restart "
+                f"{other.model!r} along with this one, so that it makes its KV cache smaller."
+            )
 
 
 def _check(vllm_config: Any, options: Options, is_headless: bool) -> None:
@@ -161,22 +214,3 @@ def _check(vllm_config: Any, options: Options, is_headless: bool) -> None:
 def _is_spawned_api_server(vllm_config: Any) -> bool:
     number, count = api_servers(vllm_config)
     return count > 1 and number >= 0
-
-
-def _cache_dir(options: Options) -> Path:
-    return options.cache_dir or default_folder()
-
-
-def _device_name(index: int, chosen: list[int] | None) -> str:
-    """Name a server's device, by its UUID if it has one. `chosen` is from `--device-ids`."""
-    current_platform, interface = internals.current_platform, internals.interface
-    # vLLM's own look-ups follow that flag only in a worker, where it has set this.
-    before, interface._assigned_physical_gpu_ids = interface._assigned_physical_gpu_ids, chosen
-    try:
-        with suppress(NotImplementedError):
-            if name := current_platform.get_device_uuid(index):
-                return str(name)
-        number = current_platform.device_id_to_physical_device_id(index)
-    finally:
-        interface._assigned_physical_gpu_ids = before
-    return f"{current_platform.device_type}-{number}"

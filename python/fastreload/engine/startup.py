@@ -56,7 +56,13 @@ def check_config(vllm_config: Any) -> None:
     parallel_config, offload_config = vllm_config.parallel_config, vllm_config.offload_config
     moves_experts = "moves experts away from where the checkpoint puts them"
     is_off_device = "keeps weights outside the memory that a wake restores"
+    executor = str(parallel_config.distributed_executor_backend)
     for flag, is_set, why in (
+        (
+            "CUDACheckpointExecutor",
+            "CUDACheckpointExecutor" in executor,
+            "sleeps by freezing the workers, so that none can save or check its weights",
+        ),
         ("--enable-eplb", parallel_config.enable_eplb, moves_experts),
         ("--enable-elastic-ep", parallel_config.enable_elastic_ep, moves_experts),
         ("--cpu-offload-gb", offload_config.uva.cpu_offload_gb, is_off_device),

@@ -105,6 +105,12 @@ def default_folder() -> Path:
         ) from None
 
 
+def chosen_folder(given: str | os.PathLike[str] | None) -> Path:
+    """Return the folder of a command or a job: the one given, the variable's, or the default."""
+    given = given or os.environ.get("FASTRELOAD_CACHE_DIR", "").strip()
+    return Path(given).expanduser().absolute() if given else default_folder()
+
+
 def listing(folder: Path) -> list[Listed]:
     """Raises `Error` if the folder exists and cannot be read."""
     images = []

@@ -44,6 +44,11 @@ class Snapshot:
         wanted = self.wanted & ~chunks
         return replace(self, plan=self.plan.only(wanted.tolist()), wanted=wanted)
 
+    def unwritten(self) -> list[torch.Tensor]:
+        """Return the storages of which it puts nothing back."""
+        written = set(self.storages.holding(self.wanted))
+        return [data for number, data in enumerate(self.storages.data) if number not in written]
+
     def reopened(self) -> "Snapshot":
         """The same, with what has been damaged taken from whatever its path leads to now."""
         plan = _core.Plan(None, self.storages.sizes, [])
@@ -181,6 +186,7 @@ def replay(snapshots: Sequence[Snapshot], device: Device) -> Restored:
     replayed = device.replay_checked(
         [(s.plan, s.storages.data) for s in snapshots],
         lambda found: not any(s.problem(f.digests) for s, f in zip(snapshots, found, strict=True)),
+        {id(data) for s in snapshots for data in s.unwritten()},
     )
     problems, cold = [], []
     for snapshot, (digests, uncached_bytes) in zip(snapshots, replayed, strict=True):

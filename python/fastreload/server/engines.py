@@ -1,57 +1,222 @@
-"""The calls that a server makes on its engines. Each raises `WakeError` if it fails."""
+"""A server's engines: what they say of themselves, and the calls that it makes on them."""
 
-from collections.abc import Callable
-from typing import Any
+import asyncio
+import logging
+import re
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, TypeVar
 
-from fastreload.client.steps import attempt, call, reset_caches, run_async, wake_steps
+import psutil
+
+from fastreload.client.steps import Steps, attempt, call, reset_caches, run_async, wake_steps
 from fastreload.engine.frontend import Frontend
 from fastreload.engine.guard import OBSERVE
 from fastreload.errors import WakeError
-from fastreload.reports import Report
-from fastreload.server.view import View
+from fastreload.machine import available_bytes
+from fastreload.reports import Footprint, Report, Sighting
+from fastreload.restore.shared import key
+from fastreload.server.calls import Weights
+from fastreload.worker.engine import TAGS
+from fastreload.worker.state import BUSY
+
+logger = logging.getLogger("vllm.fastreload")
+
+T = TypeVar("T")
+
+#: vLLM passes on only the text of a worker's error. torch, its allocator and CUDA each spell it so.
+_OUT_OF_MEMORY = re.compile("out.?of.?memory", re.IGNORECASE)
+#: A call on an engine that has died never returns, so its caller looks for that this often.
+_WATCH_SECONDS = 0.25
+
+
+class OutOfMemory(WakeError):
+    """Another process has the memory that a wake needs."""
+
+
+class MixedWeights(WakeError):
+    """Only some of the data-parallel engines have taken the new weights."""
+
+
+class State(Enum):
+    """What a server is doing. `docs/reference.md` describes each."""
+
+    SERVING = "serving"
+    DRAINING = "draining"
+    PAUSED = "paused"
+    ASLEEP = "asleep"
+    WAKING = "waking"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class EngineStatus:
+    """What a server's data-parallel engines have said, taken together."""
+
+    state: State
+    #: Those of vLLM's tags that are asleep in any engine, and whether no engine has any memory.
+    tags: frozenset[str] = frozenset()
+    is_off_device: bool = False
+    #: The lightest level at which a rank sleeps, or 2 if none does.
+    level: int = 2
+    #: Why weights that have their memory may not serve, unless they only await a trainer.
+    failure: str | None = None
+    #: Whether some weights are a trainer's, which no checkpoint holds.
+    is_trained: bool = False
+    sightings: list[Sighting] = field(default_factory=list, compare=False)
+
+    @classmethod
+    def of(cls, engines: list[Sighting]) -> "EngineStatus":
+        ranks = [rank for engine in engines for rank in engine["ranks"]]
+        failure = next(filter(None, map(_failure, ranks)), None)
+        tags = frozenset(tag for engine in engines for tag in engine["tags"])
+        states = {
+            State.DRAINING: any(engine["is_draining"] for engine in engines),
+            State.FAILED: failure,
+            State.ASLEEP: tags,
+            State.PAUSED: any(engine["is_paused"] for engine in engines),
+        }
+        # A load or a failed wake maps memory before vLLM's tags say so.
+        has_memory = any(rank["mapped"] or rank["partial"] for rank in ranks)
+        return cls(
+            next((state for state, is_so in states.items() if is_so), State.SERVING),
+            tags,
+            all(TAGS.issubset(engine["tags"]) for engine in engines) and not has_memory,
+            min(rank["level"] or 2 for rank in ranks),
+            failure,
+            any(model["updated"] for rank in ranks for model in rank["models"].values()),
+            engines,
+        )
+
+    @property
+    def ranks(self) -> list[Report]:
+        return [rank for engine in self.sightings for rank in engine["ranks"]]
+
+    @property
+    def path(self) -> str:
+        """The target's checkpoint, with links followed."""
+        return self.ranks[0]["models"]["target"]["checkpoint"]
+
+    @property
+    def digest(self) -> str:
+        """A short name for the weights that the engines have, or will wake with."""
+        return key([m["digest"] for rank in self.ranks for m in rank["models"].values()])[:12]
+
+    @property
+    def footprints(self) -> dict[str, Footprint]:
+        return {name: each for rank in self.ranks for name, each in rank["footprints"].items()}
+
+
+def _failure(rank: Report) -> str | None:
+    is_damaged = any(model["state"] == "failed" for model in rank["models"].values())
+    has_failed = is_damaged or (rank["last"] is not None and not rank["last"]["ok"])
+    return rank["refusal"] if has_failed and rank["mapped"] and rank["refusal"] != BUSY else None
 
 
 class Engines:
-    """All of a server's data-parallel engines, which every call reaches."""
+    """Each call reaches all engines, and raises `WakeError` if it fails or an engine dies.
+
+    A call that is cancelled is carried out all the same.
+    """
 
     def __init__(self, frontend: Frontend) -> None:
         self._frontend, self._client = frontend, frontend.engine_client
 
     @property
-    def are_dead(self) -> bool:
+    def have_ended(self) -> bool:
         return self._frontend.has_ended
 
-    async def look(self, *, asks_workers: bool = False) -> View:
-        client = self._client
-        return View(await _one(lambda: client.collective_rpc(OBSERVE, args=(asks_workers,))))
+    async def watching(self, work: Awaitable[T]) -> T:
+        """Wait for work that needs the engines, for as long as they live."""
+        task = asyncio.ensure_future(work)
+        while not (await asyncio.wait([task], timeout=_WATCH_SECONDS))[0]:
+            if self.have_ended:
+                task.cancel()
+                raise WakeError("The engine has ended.")
+        return task.result()
 
-    def check_can_sleep(self) -> None:
+    async def look(self, *, asks_workers: bool = False) -> EngineStatus:
+        client = self._client
+        found = await self._one(lambda: client.collective_rpc(OBSERVE, args=(asks_workers,)))
+        return EngineStatus.of(found)
+
+    async def abort(self) -> None:
+        await self._one(lambda: self._client.sleep(0, "abort"))
+
+    async def sleep(self, was: EngineStatus, level: int, *, may_fall_back: bool) -> None:
         if not self._frontend.can_sleep:
             raise WakeError("This engine cannot sleep; start it with --enable-sleep-mode.")
-
-    async def sleep(self, level: int, mode: str) -> None:
-        """Level 0 only pauses."""
-        await _one(lambda: self._client.sleep(level, mode))
+        if level > was.level:
+            # Only weights that are on the device can be saved, and their host copy then freed.
+            await self._one(lambda: self._client.wake_up(["weights"]))
+        # Requests that are frozen, with no whole weights to finish with, would never end.
+        frozen = (rank for e in was.sightings if e["has_requests"] for rank in e["ranks"])
+        mode = "abort" if any(rank["refusal"] for rank in frozen) else "wait"
+        try:
+            await self._one(lambda: self._client.sleep(level, mode))
+        except WakeError as error:
+            logger.error("fastreload could not sleep at level %d: %s", level, error)
+            nbytes = sum(m["bytes"] for rank in was.ranks for m in rank["models"].values())
+            if not (may_fall_back and level == 2 and nbytes < available_bytes() // 2):
+                raise
+            await self._one(lambda: self._client.sleep(1, mode))
 
     async def wake(self) -> Report:
-        return await run_async(wake_steps(self._client))
+        return await self._run(wake_steps(self._client))
 
-    async def wake_weights(self) -> None:
-        """Give the weights their memory, even if they cannot be restored, and stay paused."""
-        await _one(lambda: self._client.wake_up(["weights"]))
-
-    async def prefetch(self) -> Report:
-        return await run_async(call(self._client, "fastreload_prefetch"))
+    async def prefetch(self, weights: Weights | None = None) -> Report:
+        return await self._run(call(self._client, "fastreload_prefetch"))
 
     async def check_reload(self) -> str:
         """Return where the model's path leads now, if that fits. Requests go on meanwhile."""
-        return (await run_async(call(self._client, "_fastreload_check_roll_out")))["place"]
+        return (await self._run(call(self._client, "_fastreload_check_roll_out")))["place"]
 
-    async def reload(self, place: str) -> Report:
-        """Load what `check_reload` found. The engines must be paused, and may be asleep."""
-        await run_async(reset_caches(self._client))
-        return await run_async(call(self._client, "_fastreload_roll_out", place=place))
+    async def load(self, weights: Weights) -> Report:
+        """Pause the engines, which may be asleep, and load what `check_reload` has found."""
+        await self._one(lambda: self._client.sleep(0, "wait"))
+        await self._run(reset_caches(self._client))
+        try:
+            return await self._run(call(self._client, "_fastreload_roll_out", place=weights.place))
+        except WakeError as error:
+            if error.report and any(rank["ok"] for rank in error.report["ranks"]):
+                text = f"Only some engines took the new weights; reload again. {error}"
+                raise MixedWeights(text, error.report) from error
+            raise
+
+    def disk_bytes(self, status: EngineStatus) -> int:
+        """Sum up what the engines' processes have read from storage and written to it."""
+        total = 0
+        for process in _processes(status):
+            with suppress(psutil.Error):
+                counters = process.io_counters()
+                total += counters.read_bytes + counters.write_bytes
+        return total
+
+    def kill(self, status: EngineStatus) -> None:
+        for process in _processes(status):
+            with suppress(psutil.Error):
+                process.kill()
+
+    async def _one(self, action: Callable[[], Any]) -> Any:
+        return await self._run(attempt(action))
+
+    async def _run(self, steps: Steps) -> Report:
+        try:
+            return await self.watching(run_async(steps))
+        except WakeError as error:
+            if _OUT_OF_MEMORY.search(str(error)):
+                raise OutOfMemory(str(error), error.report) from error
+            raise
 
 
-async def _one(action: Callable[[], Any]) -> Any:
-    return await run_async(attempt(action))
+def _processes(status: EngineStatus) -> list[psutil.Process]:
+    """Find the engines' cores and workers, as far as they are on this host and of this server."""
+    found = []
+    with suppress(psutil.Error):
+        own = psutil.Process()
+        for core in (psutil.Process(engine["pid"]) for engine in status.sightings):
+            if core.ppid() in (own.pid, own.ppid()):
+                found += [core, *core.children(recursive=True)]
+    return found

@@ -1,15 +1,13 @@
-"""The ASGI middleware that checks who makes a call, and holds it until the keeper lets it in.
+"""The ASGI middleware that checks who makes a call, and holds it until the desk lets it in.
 
 It lies inside vLLM's own middleware, so what that refuses for want of the key never gets here.
 """
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from functools import partial
 from http import HTTPStatus
-from typing import Protocol
+from typing import Any
 
 from starlette.responses import JSONResponse
 from starlette.routing import Match
@@ -18,10 +16,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from fastreload.engine import routes
 from fastreload.engine.frontend import Frontend
 from fastreload.engine.routes import Effect
-from fastreload.errors import Error
 from fastreload.reports import Report
 from fastreload.server import access
-from fastreload.server.visits import Leave
+from fastreload.server.calls import Call, Kind
+from fastreload.server.desk import Desk
 
 #: Our own routes lie under `/v1`, which `--api-key` guards.
 PREFIX = "/v1/fastreload"
@@ -33,17 +31,9 @@ _ERRORS = {
     HTTPStatus.FORBIDDEN: ("PermissionDeniedError", {}),
     HTTPStatus.SERVICE_UNAVAILABLE: ("ServiceUnavailableError", {"Retry-After": "5"}),
 }
-#: A client that reads nothing for so long, at most twice over, stops holding up a sleep.
-_STALL_SECONDS = 5.0
+_KINDS = {Effect.CONTROL: Kind.CONTROL, Effect.SLEEP: Kind.SLEEP, Effect.WAKE: Kind.WAKE}
 #: The WebSocket status that means "try again later".
 _TRY_AGAIN = 1013
-
-
-class Desk(Protocol):
-    """The keeper, or the link to it."""
-
-    async def ask(self, command: str, level: int = 2, mode: str = "wait") -> Report: ...
-    async def enter(self, effect: Effect) -> Leave: ...
 
 
 @dataclass
@@ -52,7 +42,7 @@ class Entrance:
 
     #: It stays `None`, and the gate lets everything through, unless the engine has opted in.
     frontend: Frontend | None = None
-    #: It stays `None` on a server that has no routes of ours, and so no keeper.
+    #: It stays `None` on a server that has no routes of ours, and so no owner.
     desk: Desk | None = None
 
 
@@ -61,69 +51,91 @@ class Gate:
 
     def __init__(self, app: ASGIApp, entrance: Entrance) -> None:
         self._app, self._entrance = app, entrance
-        #: The paths that are known to have a route, each with its method.
-        self._routed: set[tuple[str | None, str]] = set()
+        #: The route of each path that is known to have one, by its method and itself.
+        self._routes: dict[tuple[str | None, str], Any] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         frontend, desk = self._entrance.frontend, self._entrance.desk
-        if not (frontend and (effect := self._effect(scope, frontend))):
+        if not frontend or scope["type"] not in ("http", "websocket"):
             return await self._app(scope, receive, send)
-        is_request, path = effect is Effect.INFERENCE, frontend.route_path(scope)
-        if denial := access.denial(scope, frontend.has_key, changes_state=not is_request):
+        path = frontend.route_path(scope)
+        effect = routes.effect_of(scope.get("method"), path)
+        # Our own routes go to the desk by themselves.
+        effect = Effect.SETTING if effect and path.startswith(PREFIX) else effect
+        is_request = effect is Effect.INFERENCE
+        if not effect or (is_request and not desk) or not (route := self._route(scope, path)):
+            return await self._app(scope, receive, send)
+        denial = access.denial(scope, frontend.has_key, changes_state=not is_request)
+        if denial and (frontend.options.is_automatic or not is_request):
             if desk:
-                await desk.ask("count_denial")
-            return await _refuse(*denial, scope, receive, send)
+                await desk.query("count denial")
+            return await refuse(*denial, scope, receive, send)
         if effect is Effect.SETTING:
             return await self._app(scope, receive, send)
+
         # A client that is slow to send its request must not hold the device meanwhile.
         inbox = await Inbox.filled(receive)
-        if not is_request and (text := routes.objection(path, scope["query_string"], inbox.body)):
-            return await _refuse(HTTPStatus.BAD_REQUEST, text, scope, inbox.receive, send)
-        if not desk or (not is_request and routes.is_query(path, inbox.body)):
+        query, body = scope["query_string"], inbox.body
+        if is_request:
+            call = await _request(scope, route, body, frontend, desk)
+        elif text := routes.objection(path, query, body, frontend.options):
+            return await refuse(HTTPStatus.BAD_REQUEST, text, scope, inbox.receive, send)
+        elif not routes.is_query(path, body):
+            call = Call(_KINDS[effect], mode=routes.mode_of(path, query), is_vllms=True)
+        else:
+            call = None
+        if not (desk and call):
             return await self._app(scope, inbox.receive, send)
-        try:
-            # As in vLLM, an operator's call is carried out even if its client hangs up.
-            entering = partial(desk.enter, effect)
-            leave = await (inbox.unless_gone(entering) if is_request else entering())
-        except Error as error:
-            status = HTTPStatus.SERVICE_UNAVAILABLE
-            return await _refuse(status, str(error), scope, inbox.receive, send)
-        if not leave:
-            return None
-        stay = Stay(leave, send, ends_at_reply=not is_request)
+        return await asyncio.shield(self._serve(call, scope, inbox, send, frontend, desk))
+
+    async def _serve(
+        self, call: Call, scope: Scope, inbox: "Inbox", send: Send, frontend: Frontend, desk: Desk
+    ) -> None:
+        """It is never cancelled, since a call that was let in counts until it has ended."""
+        is_request, path = call.kind is Kind.REQUEST, frontend.route_path(scope)
+        answer = asyncio.ensure_future(desk.ask(call))
+        # As in vLLM, an operator's call is carried out even if its client hangs up.
+        if is_request and await inbox.hangs_up_before(answer):
+            await desk.leave(call.id, False)
+            # The desk may have let it in meanwhile, or have heard of it only now.
+            return await desk.leave(call.id, False) if (await answer)["ok"] else None
+        if not (report := await answer)["ok"]:
+            inbox.close()
+            return await refuse(_code(report), str(report["error"]), scope, inbox.receive, send)
+        # An operator's next call is to find the state that this one has left.
+        outbox = Outbox(send, is_held=not is_request)
         earlier = frontend.background_tasks(path)
         try:
-            await self._app(scope, inbox.receive, stay.send)
+            await self._app(scope, inbox.receive, send if scope["type"] != "http" else outbox.send)
             if later := frontend.background_tasks(path) - earlier:
                 await asyncio.wait(later)
         finally:
             inbox.close()
-            await stay.end(is_ok=False)
+            await desk.leave(call.id, outbox.status < HTTPStatus.BAD_REQUEST)
+            await outbox.flush()
 
-    def _effect(self, scope: Scope, frontend: Frontend) -> Effect | None:
-        """Return `None` for a call that needs neither a check nor the keeper."""
-        if scope["type"] not in ("http", "websocket"):
-            return None
-        path = frontend.route_path(scope)
-        effect = routes.effect_of(scope.get("method"), path, scope["query_string"])
-        if effect and path.startswith(PREFIX):
-            # These go to the keeper by themselves.
-            effect = Effect.SETTING
-        if effect is Effect.INFERENCE and not frontend.options.is_automatic:
-            return None
-        return effect if effect and self._has_route(scope, path) else None
-
-    def _has_route(self, scope: Scope, path: str) -> bool:
-        if (scope.get("method"), path) in self._routed:
-            return True
+    def _route(self, scope: Scope, path: str) -> Any:
+        if known := self._routes.get((scope.get("method"), path)):
+            return known
         for route in scope["app"].routes:
             match, found = route.matches(dict(scope))
             if match is Match.FULL:
-                # A path with parameters could fill the set without end.
-                if not found.get("path_params") and len(self._routed) < 256:
-                    self._routed.add((scope.get("method"), path))
-                return True
-        return False
+                # A path with parameters could fill the table without end.
+                if not found.get("path_params") and len(self._routes) < 256:
+                    self._routes[scope.get("method"), path] = route
+                return route
+        return None
+
+
+async def _request(
+    scope: Scope, route: Any, body: bytes, frontend: Frontend, desk: Desk | None
+) -> Call | None:
+    """Return `None` for a request that vLLM is sure to refuse, which must wake nothing."""
+    if not (desk and frontend.options.is_automatic) or desk.is_serving:
+        return Call(Kind.REQUEST)
+    model = await routes.model_in(scope, body)
+    is_unknown = routes.checks_model(route) and not frontend.may_serve(model)
+    return None if is_unknown or routes.is_malformed(route, scope, body) else Call(Kind.REQUEST)
 
 
 class Inbox:
@@ -145,24 +157,13 @@ class Inbox:
     def body(self) -> bytes:
         return b"".join(message.get("body", b"") for message in self._messages)
 
-    async def unless_gone(self, enter: Callable[[], Awaitable[Leave]]) -> Leave | None:
-        """Wait to be let in, and give up if the client hangs up."""
+    async def hangs_up_before(self, answer: asyncio.Future[Any]) -> bool:
+        """Wait until the answer has come or the client has gone, and return which."""
         if _is_goodbye(self._messages[-1]):
-            return None
-        entering = asyncio.ensure_future(enter())
-        try:
-            # At a server that is awake, it takes no longer than this.
-            await asyncio.sleep(0)
-            if not entering.done():
-                self._next = asyncio.ensure_future(self._receive())
-                await asyncio.wait([entering, self._next], return_when=asyncio.FIRST_COMPLETED)
-                if not (self._next.done() and _is_goodbye(self._next.result())):
-                    await asyncio.wait([entering])
-        finally:
-            entering.cancel()
-        if not entering.done():
-            await asyncio.wait([entering])
-        return None if entering.cancelled() else entering.result()
+            return True
+        self._next = asyncio.ensure_future(self._receive())
+        await asyncio.wait([answer, self._next], return_when=asyncio.FIRST_COMPLETED)
+        return self._next.done() and _is_goodbye(self._next.result())
 
     async def receive(self) -> Message:
         if self._messages:
@@ -178,42 +179,39 @@ class Inbox:
             self._next.cancel()
 
 
-class Stay:
-    """A visit that has been let in. It ends once, with the reply or when its client stalls."""
+class Outbox:
+    """Keeps what a client is slow to read, so that its request goes on at the engine's pace."""
 
-    def __init__(self, leave: Leave, send: Send, *, ends_at_reply: bool) -> None:
-        self._leave, self._send, self._ends_at_reply = leave, send, ends_at_reply
-        self._leaving: asyncio.Future[None] | None = None
-        self._blocked: Message | None = None
-        self._watch(None)
+    def __init__(self, send: Send, *, is_held: bool) -> None:
+        """With `is_held`, nothing is sent before `flush`."""
+        self._send, self._messages = send, asyncio.Queue[Message | None]()
+        self._sending = None if is_held else asyncio.create_task(self._send_all())
+        self.status: int = HTTPStatus.INTERNAL_SERVER_ERROR
 
     async def send(self, message: Message) -> None:
-        if self._ends_at_reply and message["type"] == "http.response.start":
-            # So that the operator's next call finds the state that this one has left.
-            await self.end(is_ok=message["status"] < 400)
-        self._blocked = message
-        await self._send(message)
-        self._blocked = None
+        if self._sending and self._sending.done():
+            self._sending.result()
+        self.status = message.get("status", self.status)
+        self._messages.put_nowait(message)
 
-    def end(self, *, is_ok: bool) -> asyncio.Future[None]:
-        self._timer.cancel()
-        self._leaving = self._leaving or asyncio.ensure_future(self._leave(is_ok))
-        return asyncio.shield(self._leaving)
+    async def flush(self) -> None:
+        self._messages.put_nowait(None)
+        await (self._sending or self._send_all())
 
-    def _watch(self, earlier: Message | None) -> None:
-        if earlier is not None and earlier is self._blocked:
-            # The engine still finishes the request before it sleeps, and its output is kept.
-            self.end(is_ok=False)
-        else:
-            loop = asyncio.get_running_loop()
-            self._timer = loop.call_later(_STALL_SECONDS, self._watch, self._blocked)
+    async def _send_all(self) -> None:
+        while message := await self._messages.get():
+            await self._send(message)
 
 
 def _is_goodbye(message: Message) -> bool:
     return bool(message["type"].endswith(".disconnect"))
 
 
-async def _refuse(
+def _code(report: Report) -> HTTPStatus:
+    return HTTPStatus(report.get("code", HTTPStatus.SERVICE_UNAVAILABLE))
+
+
+async def refuse(
     status: HTTPStatus, message: str, scope: Scope, receive: Receive, send: Send
 ) -> None:
     if scope["type"] == "websocket":

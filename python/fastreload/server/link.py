@@ -1,163 +1,108 @@
-"""Lets a server's other API servers use the keeper, which lives in the first.
+"""Lets a server's other API servers use the desk, which is in the first.
 
-Each call is one connection on a Unix socket, with a line of JSON each way. A visit lasts as long
-as its connection, so none outlives the process that made it.
+The socket has no file that a cleaner could remove. Its name and the token that each call must
+carry both come from a secret that only the server's own processes have.
 """
 
 import asyncio
+import hmac
 import json
-import os
+import logging
 import socket
-import struct
-from contextlib import closing, suppress
+import ssl
+from collections.abc import Callable
+from contextlib import nullcontext
+from http import HTTPStatus
 from typing import Any
 
-from fastreload.engine.routes import Effect
-from fastreload.errors import WakeError
+import httpx
+import uvicorn
+from pydantic import TypeAdapter
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
 from fastreload.reports import Report
-from fastreload.server.keeper import Keeper
-from fastreload.server.visits import Leave, Reason, Refused
+from fastreload.restore.shared import key
+from fastreload.server.calls import Call
+from fastreload.server.desk import Desk, Query
 
-#: A status grows with the ranks.
-_LINE_BYTES = 64 << 20
-#: Linux's `struct ucred`: a process, its user and its group.
-_CREDENTIALS = struct.Struct("iII")
-
-
-class Line:
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
-
-    @property
-    def is_own_user(self) -> bool:
-        """The socket has no file, so no permissions keep other users out."""
-        peer = self._writer.get_extra_info("socket")
-        found = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        return bool(_CREDENTIALS.unpack(found)[1] == os.geteuid())
-
-    def send(self, value: object) -> None:
-        if not self._writer.is_closing():
-            self._writer.write(json.dumps(value).encode() + b"\n")
-
-    async def receive(self) -> Any:
-        """Return `None` once the other end has gone."""
-        with suppress(ConnectionError):
-            if (line := await self._reader.readline()).endswith(b"\n"):
-                return json.loads(line)
-        return None
-
-    def close(self) -> None:
-        self._writer.close()
+_PATH = "/fastreload-link"
+_CALL = TypeAdapter(Call)
 
 
 class Host:
-    """The first API server's end."""
+    """The first API server's end. It calls `begin` once all the others have started."""
 
-    def __init__(self, keeper: Keeper, guests: int) -> None:
-        self._keeper, self._absent = keeper, guests
-
-    async def listen(self, server_id: str) -> None:
-        own = _socket()
-        own.bind(_address(server_id))
-        self._server = await asyncio.start_unix_server(
-            self._serve, sock=own, backlog=socket.SOMAXCONN
+    def __init__(self, desk: Desk, secret: str, others: int, begin: Callable[[], None]) -> None:
+        self._desk, self._secret, self._absent, self._begin = desk, secret, others, begin
+        own = socket.socket(socket.AF_UNIX)
+        own.bind(_address(secret))
+        config = uvicorn.Config(
+            self._serve, interface="asgi3", lifespan="off", ws="none", log_config=None
         )
+        server = uvicorn.Server(config)
+        # vLLM handles the signals, and its log of requests is to have only those of clients.
+        vars(server)["capture_signals"] = nullcontext
+        logging.getLogger("uvicorn.access").addFilter(lambda line: _PATH not in (line.args or ()))
+        self._serving = asyncio.create_task(server.serve([own]))
 
-    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with closing(Line(reader, writer)) as line:
-            if not (line.is_own_user and (call := await line.receive())):
-                return
-            if "effect" in call:
-                await self._visit(line, Effect(call["effect"]))
-            elif "command" in call:
-                line.send(await self._keeper.ask(**call))
-            else:
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request, answer = Request(scope, receive), None
+        if not hmac.compare_digest(
+            request.headers.get("token", "").encode(), self._secret.encode()
+        ):
+            return await Response('{"ok": false}', HTTPStatus.FORBIDDEN)(scope, receive, send)
+        match await request.json():
+            case ["ask", call]:
+                answer = await self._desk.ask(_CALL.validate_python(call))
+            case ["leave", call_id, is_ok]:
+                await self._desk.leave(call_id, is_ok)
+            case ["query", query]:
+                answer = await self._desk.query(query)
+            case ["arrive"]:
                 self._absent -= 1
                 # Until then, an API server may be loading its LoRA adapters.
                 if not self._absent:
-                    self._keeper.start()
-                line.send({})
-
-    async def _visit(self, line: Line, effect: Effect) -> None:
-        ending = asyncio.create_task(line.receive())
-        entering = asyncio.create_task(self._keeper.enter(effect))
-        ending.add_done_callback(lambda _: entering.cancel())
-        await asyncio.wait([entering])
-        if entering.cancelled():
-            return
-        if error := entering.exception():
-            reason = error.reason if isinstance(error, Refused) else Reason.FAILED
-            line.send({"reason": reason.value, "message": str(error)})
-            await ending
-            return
-        line.send({})
-        await entering.result()(bool(await ending))
+                    self._begin()
+        await Response(json.dumps(answer or Report(ok=True)))(scope, receive, send)
 
 
-class Guest:
-    """Stands for the keeper in every other API server."""
+class Link:
+    """The `Desk` of every other API server."""
 
-    def __init__(self, server_id: str) -> None:
-        self._address = _address(server_id)
+    is_serving = False
+
+    def __init__(self, secret: str) -> None:
+        self._secret, self._unused_tls = secret, ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
     async def arrive(self) -> None:
         """Wait for the first API server. If that fails to start, vLLM ends the others."""
-        while True:
-            with suppress(WakeError), closing(await self._call({"arrived": True})) as line:
-                await line.receive()
-                return
+        while not (await self._send("arrive"))["ok"]:
             await asyncio.sleep(0.1)
 
-    async def ask(self, command: str, level: int = 2, mode: str = "wait") -> Report:
+    async def ask(self, call: Call) -> Report:
+        return await self._send("ask", _CALL.dump_python(call, mode="json"))
+
+    async def leave(self, call_id: str, is_ok: bool) -> None:
+        await self._send("leave", call_id, is_ok)
+
+    async def query(self, query: Query) -> Report:
+        return await self._send("query", query)
+
+    async def _send(self, *message: Any) -> Report:
+        headers, body = {"token": self._secret}, json.dumps(message)
+        request = httpx.Request("POST", f"http://desk{_PATH}", headers=headers, content=body)
+        # Each call has a connection of its own, since httpx's pool is slow with a thousand in use.
+        transport = httpx.AsyncHTTPTransport(self._unused_tls, uds=_address(self._secret))
         try:
-            call = {"command": command, "level": level, "mode": mode}
-            with closing(await self._call(call)) as line:
-                report: Report = await _answer(line)
-                return report
-        except WakeError as error:
-            return Report(ok=False, error=str(error))
-
-    async def enter(self, effect: Effect) -> Leave:
-        line = await self._call({"effect": effect.value})
-        try:
-            if refusal := await _answer(line):
-                raise Refused(Reason(refusal["reason"]), refusal["message"])
-        except BaseException:
-            line.close()
-            raise
-
-        async def leave(is_ok: bool) -> None:
-            with closing(line):
-                line.send(is_ok)
-                await line.receive()
-
-        return leave
-
-    async def _call(self, call: dict[str, Any]) -> Line:
-        own = _socket()
-        try:
-            own.connect(self._address)
-        except OSError as error:
-            own.close()
-            raise WakeError(f"The first API server cannot be reached: {error}.") from error
-        line = Line(*await asyncio.open_unix_connection(sock=own, limit=_LINE_BYTES))
-        if not line.is_own_user:
-            line.close()
-            raise WakeError("Another user has taken the first API server's socket.")
-        line.send(call)
-        return line
+            async with transport:
+                reply = await transport.handle_async_request(request)
+                answer: Report = json.loads(await reply.aread())
+                return answer
+        except httpx.TransportError as error:
+            return Report(ok=False, error=f"The first API server cannot be reached: {error!r}.")
 
 
-async def _answer(line: Line) -> Any:
-    if (answer := await line.receive()) is None:
-        raise WakeError("The first API server has gone.")
-    return answer
-
-
-def _socket() -> socket.socket:
-    """uvloop cannot connect to an abstract address by itself."""
-    return socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-
-
-def _address(server_id: str) -> str:
-    return f"\0fastreload-{server_id}"
+def _address(secret: str) -> str:
+    return f"\0fastreload-{key([secret])}"

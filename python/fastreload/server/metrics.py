@@ -16,8 +16,8 @@ from prometheus_client.registry import Collector
 
 from fastreload.engine import frontend
 from fastreload.reports import Report
-from fastreload.server.view import State
-from fastreload.server.visits import Reason
+from fastreload.server.calls import Reason
+from fastreload.server.engines import State
 
 _STATES = ("valid", "discarded", "failed")
 _REASONS = [reason.value for reason in Reason]
@@ -28,7 +28,7 @@ _OPERATIONS = {"sleep": "level", "wake": "route", "reload": "route", "update": "
 
 def attach(app: FastAPI, status: Callable[[], Awaitable[Report]]) -> None:
     """Take the place of vLLM's route, and call it."""
-    stock = frontend.metrics_endpoint(app)
+    stock = frontend.endpoint(app, "/metrics")
 
     async def metrics(request: Request) -> Response:
         report = await status()
@@ -65,7 +65,8 @@ class Metrics(Collector):
                 seconds.add_metric([kind], max(each["count"] for each in done), slowest)
                 if label == "route":
                     read.add_metric([operation, kind], sum(each["bytes"] for each in done))
-            failures.add_metric([operation], max(rank["failures"] for rank in ranks))
+            refused = self._status["server"]["refused_reloads"] * (operation == "reload")
+            failures.add_metric([operation], max(rank["failures"] for rank in ranks) + refused)
             yield seconds
         yield from (read, failures)
 
@@ -104,7 +105,8 @@ class Metrics(Collector):
         live = GaugeMetricFamily(
             "fastreload_live_model", "1 for the weights that it has.", labels=[_MODEL, "name"]
         )
-        live.add_metric([*model, server["live"]["name"]], 1)
+        if served := server["live"]["name"]:
+            live.add_metric([*model, served], 1)
         yield from (states, waits, live)
         gauge, total = GaugeMetricFamily, CounterMetricFamily
         for family, name, text, value in (

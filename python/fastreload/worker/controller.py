@@ -291,6 +291,7 @@ class Controller:
             self.recorder.count_failure("wake", sentence(error))
             raise
         if tags & asleep:
+            self.engine.reconnect()
             self.state.set_tags(asleep - tags)
         return results
 

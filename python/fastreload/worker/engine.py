@@ -8,6 +8,7 @@ from typing import Protocol, TypeVar
 
 import torch
 
+from fastreload.reports import Footprint
 from fastreload.restore.trace import Pair, Traceable
 from fastreload.worker.origin import Origin
 
@@ -104,7 +105,14 @@ class Engine(Protocol):
     def sleep(self, level: int) -> None:
         """Free all memory that is mapped, also what a failed sleep or wake has left."""
 
-    def wake_up(self, tags: list[str]) -> None: ...
+    def wake_up(self, tags: list[str]) -> None:
+        """Map these tags. It waits for no other rank, since one of them may fail."""
+
+    def reconnect(self) -> None:
+        """Bring back what a sleep took from the communicators. This call is collective."""
+
+    def footprints(self) -> dict[str, Footprint]:
+        """Say what this rank needs of its device, by the device's name, if it takes turns."""
 
     def room(self, is_cache_empty: bool) -> AbstractContextManager[object]:
         """Make room for a layer's temporaries, or raise."""
@@ -114,8 +122,11 @@ class Engine(Protocol):
 
     def check_reload(self) -> None: ...
 
+    def note_graphs(self) -> None:
+        """Note what the CUDA graphs that have just been captured hold of the weights."""
+
     def refresh(self) -> None:
-        """Drop what was derived from the old weights."""
+        """Drop what was derived from the old weights, or raise if a graph holds some of it."""
 
     def end_transfer(self) -> None:
         """End vLLM's weight transfer, if one is open."""

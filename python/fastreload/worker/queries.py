@@ -30,6 +30,8 @@ def status(controller: Controller) -> Report:
         or not all(prefetch.is_done() for prefetch in recorder.prefetches),
         last=copy.deepcopy(recorder.last),
         totals=copy.deepcopy(recorder.totals),
+        partial=state.memory.is_partial,
+        footprints=controller.engine.footprints(),
     )
     report = recorder.report(None, fields)
     for model, name in names.items():

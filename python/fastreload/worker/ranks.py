@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from fastreload.errors import Error, sentence
+from fastreload.errors import Error, on_rank, sentence
 from fastreload.worker.engine import Engine
 
 logger = logging.getLogger("vllm.fastreload")
@@ -67,7 +67,7 @@ class Ranks:
             raise KeyboardInterrupt
         for rank, first in enumerate(problems):
             if first is not None:
-                raise Agreed(first if len(set(problems)) == 1 else f"On rank {rank}: {first}")
+                raise Agreed(on_rank(rank, problems) + first)
         if any(other != call for other in calls):
             raise Agreed(f"The ranks were given different calls, {list(calls)}; give all the same.")
         return list(results)

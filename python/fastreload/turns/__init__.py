@@ -1,0 +1,1 @@
+"""How servers and jobs share devices. They meet in one folder, and need no daemon."""
