@@ -54,6 +54,20 @@ def test_it_measures_a_switch_between_two_servers(engine_env, models, tmp_path):
         assert f"{measured['asleep_bytes'][name] / 2**20:,.0f}" in shown.stdout
 
 
+def test_it_measures_a_switch_between_two_checkpoints(engine_env, models, tmp_path):
+    first, second = (checkpoints.write("dense", models, seed) / "target" for seed in (0, 1))
+    command = ["fastreload", "bench", first, "--checkpoint", second, "--runs=1"]
+    command += ["--json", tmp_path / "result.json"]
+    shown = subprocess.run(command, env=engine_env, check=True, stdout=subprocess.PIPE, text=True)
+
+    measured = json.loads((tmp_path / "result.json").read_text())
+    assert (measured["kind"], measured["version"]) == ("checkpoints", 1)
+    counts = {name: len(times) for name, times in measured["seconds"].items()}
+    once = dict.fromkeys(("first_visit", "switch", "wake", "stock_reload"), 1)
+    assert counts == once | {"live": 20, "stock_awake": 20}
+    assert f"{measured['awake_bytes']['all'] / 2**20:,.0f}" in shown.stdout
+
+
 def test_a_refused_direct_mode_costs_only_its_row_unless_it_was_asked_for(monkeypatch):
     monkeypatch.setattr(caller, "is_direct_by_default", lambda: False)
     engines = {}

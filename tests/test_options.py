@@ -52,6 +52,10 @@ def test_a_value_is_taken_as_people_write_it(key, given, value):
         *(("idle_seconds", value) for value in (0, "0s", -1, "-5m", "5ms", "m", "5 min", True)),
         *(("wait_seconds", value) for value in (-1, float("nan"), "inf", "s", "1,5m")),
         ("max_waiting", 0),
+        *(
+            ("models", value)
+            for value in ("a=b", '["a"]', {"": "b"}, {"a": ""}, {"a\n": "b"}, {"a": 1})
+        ),
     ],
 )
 def test_a_wrong_value_names_its_key(key, value):
@@ -61,7 +65,7 @@ def test_a_wrong_value_names_its_key(key, value):
 
 def test_the_defaults_are_the_documented_ones():
     defaults = [None, 256 << 20, Restore.ALL, False, None, False, None, None, None, False]
-    defaults += [10, 300, 1024]
+    defaults += [10, 300, 1024, None, None]
     assert [value for _, value in Options.parse({"restore": None})] == defaults
 
 
@@ -82,11 +86,12 @@ def configure(load_format="auto", given=None, *, sleeps=True, serves=False, draf
 
 def test_every_option_has_a_variable():
     texts = ["/images", "8KiB", "unchanged", "TRUE", "3", "on", '["/a", "/b"]']
-    texts += ["sft", " 5m\r", "yes", "2.5", "60", "7"]
+    texts += ["sft", " 5m\r", "yes", "2.5", "60", "7", '{"a": "b"}', "/runs"]
     variables = dict(zip(map(variable, KEYS), texts, strict=True))
     options, left = configure("dummy", serves=True, FASTRELOAD="yes", **variables)
     values = [Path("/images"), 8192, Restore.UNCHANGED, True, 3, True, (Path("/a"), Path("/b"))]
-    assert ([value for _, value in options], left) == ([*values, "sft", 300, True, 2.5, 60, 7], {})
+    values += ["sft", 300, True, 2.5, 60, 7, {"a": "b"}, Path("/runs")]
+    assert ([value for _, value in options], left) == (values, {})
 
 
 @pytest.mark.parametrize("load_format", ["fastreload", "runai_streamer"])
@@ -121,6 +126,8 @@ def test_start_from_needs_no_sleep_mode():
         ({"FASTRELOAD_START_FROM": "/a", "FASTRELOAD": "0", "sleeps": False}, "start_from would"),
         ({"load_format": "runai_streamer", "given": {"start_from": "latest"}}, "start_from would"),
         ({"FASTRELOAD": "1", "draft": {"start_from": "latest"}}, "in draft_load_config"),
+        ({"FASTRELOAD_MODELS_DIR": "/a", "serves": True}, "models_dir would have no effect"),
+        ({"FASTRELOAD_MODELS_DIR": "/a", "FASTRELOAD": "1"}, "are for `vllm serve`"),
         ({"FASTRELOAD_RESTORE": "all"}, "restore would have no effect"),
         ({"FASTRELOAD_TAKE_TURNS": "1", "serves": True}, "take_turns would have no effect"),
         ({"FASTRELOAD_TAKE_TURNS": "1", "FASTRELOAD": "1"}, "out of turn"),

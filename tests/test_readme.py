@@ -14,9 +14,10 @@ from serving.server import counting, free_port, until
 
 README = (Path(__file__).parents[1] / "README.md").read_text()
 # The first block installs the package, and runs these tests.
-_, ONE_SERVER, TWO_SERVERS, PROGRAM = re.findall(r"(?ms)^```\w+\n(.*?)^```", README)
+_, ONE_SERVER, TWO_SERVERS, CHECKPOINTS, PROGRAM = re.findall(r"(?ms)^```\w+\n(.*?)^```", README)
 #: In each model, token t is followed by t + its step.
-STEPS = {"MODEL": 1, "CHAT_MODEL": 2, "CODE_MODEL": 3}
+STEPS = {"MODEL": 1, "CHAT_MODEL": 2, "CODE_MODEL": 3, "BASE_MODEL": 4}
+STEPS["runs/sft/checkpoint-500"] = 5
 
 
 @pytest.fixture
@@ -77,6 +78,11 @@ def test_two_servers_take_turns_and_no_stranger_stops_them(folder, env):
             assert requests.post(f"{url}/sleep", headers=headers).status_code == 403
         assert requests.get(f"{url}/status").json()["state"] == "asleep"
         assert answer(chat) == ["14", "16"]
+
+
+def test_one_server_answers_for_a_fine_tune(folder, env):
+    with shell(CHECKPOINTS, folder, env) as (shown, [port]):
+        assert '"model":"sft/checkpoint-500"' in shown and answer(port) == ["16", "20"]
 
 
 def test_the_program_wakes_and_updates(folder, env):

@@ -24,6 +24,7 @@ _SERVICE_VARIABLE = re.compile(
     rf"{SWITCH}_(\w+_)?(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT(_\d+_(TCP|UDP|SCTP)(_\w+)?)?)"
 )
 _SERVER_KEYS = {"idle_seconds", "take_turns", "turn_seconds", "wait_seconds", "max_waiting"}
+_SERVER_KEYS |= {"models", "models_dir"}
 
 
 class Restore(Enum):
@@ -52,6 +53,10 @@ def _listed(images: object) -> object:
 
 
 _Path = Annotated[Path, BeforeValidator(_usable), AfterValidator(_absolute)]
+_Name = Annotated[str, Field(min_length=1, pattern=r"^\P{Cc}*$")]
+_Models = Annotated[
+    dict[_Name, _Name], BeforeValidator(lambda v: json.loads(v) if isinstance(v, str) else v)
+]
 _Images = Annotated[
     Literal["latest"] | Annotated[tuple[_Path, ...], Field(min_length=1)], BeforeValidator(_listed)
 ]
@@ -86,15 +91,26 @@ class Options(BaseModel, frozen=True, extra="forbid"):
     turn_seconds: units.Seconds = 10.0
     wait_seconds: units.Seconds = 300.0
     max_waiting: units.Count = 1024
+    models: _Models | None = Field(
+        default=None,
+        description='a JSON object of names and checkpoints, such as {"sft": "runs/sft"}',
+    )
+    models_dir: _Path | None = Field(default=None, description="the path of a folder")
+
+    @property
+    def patience(self) -> float:
+        """For how long a fault may keep others waiting. A short `wait_seconds` ends no engine."""
+        return max(self.wait_seconds, 60.0)
 
     @property
     def has_models(self) -> bool:
-        return False
+        """Whether a server has other checkpoints beside its own."""
+        return bool(self.models or self.models_dir)
 
     @property
     def is_automatic(self) -> bool:
-        """Whether a server sleeps by itself, and wakes for a request."""
-        return self.take_turns or self.idle_seconds is not None
+        """Whether a server sleeps or changes its weights by itself, as requests need."""
+        return self.take_turns or self.idle_seconds is not None or self.has_models
 
     @classmethod
     def parse(cls, given: object, *, are_variables: bool = False) -> "Options":

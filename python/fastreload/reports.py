@@ -1,5 +1,7 @@
 """The JSON objects that callers get. `docs/reference.md` says what each key means."""
 
+from typing import Any
+
 # pydantic checks only this kind before Python 3.12.
 from typing_extensions import TypedDict
 
@@ -54,6 +56,14 @@ class Footprint(TypedDict):
     context: int
 
 
+class Served(TypedDict):
+    """How an API server is to answer for some weights. It is private. See `engine/views.py`."""
+
+    names: list[str]
+    settings: str
+    digest: str
+
+
 class ServerReport(TypedDict):
     model_name: str
     live: Live
@@ -62,6 +72,8 @@ class ServerReport(TypedDict):
     failure: str | None
     until: str | None
     waiting: int
+    waiting_for: dict[str, int]
+    switches: int
     in_flight: int
     turn: str | None
     devices: list[str]
@@ -108,8 +120,10 @@ class Report(TypedDict, total=False):
     server: "ServerReport"
     # From the desk to a route, and private: the HTTP status of a failure, if it has its own.
     code: int
+    served: Served
     # Between the check of a roll-out and its load, and private:
     place: str
+    settings: dict[str, Any]
     # Of a report that merges those of all ranks:
     ranks: list["Report"]
     # Between the steps of an update, and private:
@@ -131,7 +145,9 @@ class Sighting(TypedDict):
 
     is_paused: bool
     is_draining: bool
+    #: Whether it has any request, and whether one is running.
     has_requests: bool
+    is_running: bool
     pid: int
     #: Those of vLLM's tags that are asleep.
     tags: list[str]

@@ -71,8 +71,11 @@ def test_every_route_and_change_equals_a_fresh_start_or_is_refused(
     engine.reset_prefix_cache()
     old = engine.logprobs(PROMPT)
     assert old != expected
-    routes = draw.sample(ROUTES, len(ROUTES)) * len(variants.OTHER)
+    routes = draw.sample(ROUTES, len(ROUTES)) * 2 * len(variants.OTHER)
     for number, (culprit, change) in enumerate(variants.OTHER.items()):
+        # A server applies these, as `tests/serving` shows.
+        if routes[-1][0] is by_roll_out and culprit in variants.SERVED:
+            routes.pop()
         with pytest.raises(ChildError, match=culprit):
             take(engine, changed(f"other-{number}", change), routes.pop(), draw.random() < 0.5)
         assert not engine.changed() and not engine.is_sleeping()

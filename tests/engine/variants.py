@@ -77,6 +77,8 @@ SAME = {
     "a trainer's keys": _config(use_cache=False, attention_dropout=0.1, unsloth_version="1"),
     "no tokenizer": _without_tokenizer,
 }
+#: Those of `OTHER` that a server applies by itself.
+SERVED = ("chat_template", "eos_token_id", "presence_penalty")
 #: A fresh start on any of these would answer otherwise. Each has what its refusal must name.
 OTHER = {
     "rope_theta": _config(rope_theta=5e5),

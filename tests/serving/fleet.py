@@ -74,11 +74,6 @@ class Fleet:
         with mock.patch("tempfile.tempdir", str(self.scratch)):
             return closing(Ledger(0, DEVICE_BYTES))
 
-    def footprint(self):
-        """Returns the servers' private memory and their open files."""
-        processes = [each for server in self.servers.values() for each in server.processes()]
-        return sum(p.memory_full_info().uss for p in processes), sum(p.num_fds() for p in processes)
-
     def _start_proxy(self):
         port, text = free_port(), (ROOT / "examples" / "litellm.yaml").read_text()
         for number, server in enumerate(self.servers.values(), 1):

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import time
 
+import openai
 import psutil
 import requests
 from models import checkpoints
@@ -55,6 +56,11 @@ class Server:
     def processes(self):
         first = psutil.Process(self._process.pid)
         return [first, *first.children(recursive=True)]
+
+    def footprint(self):
+        """Returns its processes' private memory and their open files."""
+        found = self.processes()
+        return sum(p.memory_full_info().uss for p in found), sum(p.num_fds() for p in found)
 
     def connect_to_each(self, count):
         """Returns a session for each API server, whose one connection stays with it."""
@@ -108,6 +114,10 @@ class Server:
     def complete(self, tokens, stream=False):
         body = {"prompt": "10 11 12", "max_tokens": tokens, "temperature": 0, "stream": stream}
         return self.post("/v1/completions", json=body, stream=stream)
+
+    @property
+    def openai(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0, timeout=300)
 
     def metric(self, name, /, **labels):
         families = text_string_to_metric_families(self.get("/metrics").text)

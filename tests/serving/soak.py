@@ -30,7 +30,9 @@ def main(switches):
             if number % 100 == 0:
                 # Always with the same one awake.
                 fleet.check(name := "chat")
-                nbytes, files = fleet.footprint()
+                nbytes, files = map(
+                    sum, zip(*(s.footprint() for s in fleet.servers.values()), strict=True)
+                )
                 turns = sum(s.metric("fastreload_turns_total") for s in fleet.servers.values())
                 print(f"{turns:.0f} turns: {nbytes / 2**20:.1f} MiB, {files} files", flush=True)
 

@@ -87,7 +87,8 @@ def test_a_request_that_is_sure_to_be_refused_wakes_nothing(server):
     for path in ("/v1/completions", "/v1/chat/completions", "/v1/messages"):
         assert server.post(path, json=body).status_code == 404, path
     for (_, path), effect in calls(server).items():
-        if effect is Effect.INFERENCE and not path.startswith("/v1/fastreload/"):
+        # That one takes any name, as on a stock server.
+        if effect is Effect.INFERENCE and not path.startswith(("/v1/fastreload/", "/invocations")):
             assert server.post(path, json=body).status_code in (400, 404, 501), path
     assert server.post("/v1/completions", json={"prompt": "1", "n": "x"}).status_code == 400
     cut = server.post("/v1/completions", data="{", headers={"Content-Type": "application/json"})
@@ -175,6 +176,19 @@ def test_a_reload_follows_a_link_anew_awake_or_asleep(server, monkeypatch, capsy
     assert counts(server) == ["14", "16"]
     fall_asleep(server)
     assert server.do("reload")["state"] == "serving" and counts(server) == ["13", "14"]
+
+
+def test_a_reload_applies_the_new_stop_tokens_on_every_api_server(started, tmp_path):
+    server, new = (
+        started[0],
+        shutil.copytree(started[0].model.with_name("step-2"), tmp_path / "new"),
+    )
+    (new / "generation_config.json").write_text(json.dumps({"eos_token_id": 14}))
+    for target, reason in ((new, "stop"), ("step-1", "length")):
+        point(server, target)
+        server.do("reload")
+        for each in map(server.through, started[1]):
+            assert each.complete(3).json()["choices"][0]["finish_reason"] == reason
 
 
 @pytest.mark.parametrize("damage", ["is cut off", "another 'rms_norm_eps'"])

@@ -94,7 +94,14 @@ def test_every_route_needs_the_key(server, key):
     "call",
     [
         *(f"sleep?{query}" for query in ("level=3", "level=0", "level=two", "mode=keep")),
-        *("sleep?levle=1", "sleep?until=noon", "wake?tags=weights", "prefetch?x", "reload?path=/"),
+        *(
+            "sleep?levle=1",
+            "sleep?until=noon",
+            "sleep?level=7&level=2",
+            "wake?tags=weights",
+            "prefetch?x",
+            "reload?path=/",
+        ),
     ],
 )
 def test_a_wrong_parameter_is_refused(server, call):

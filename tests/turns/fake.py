@@ -51,6 +51,12 @@ def simulate(main, poll_seconds=0.05):
     return result
 
 
+def used(folder):
+    """A queue whose folder is new or has been emptied would first wait for holders to show."""
+    (folder / "turns").mkdir(parents=True, exist_ok=True)
+    (folder / "turns" / "lock").touch()
+
+
 def now():
     return asyncio.get_running_loop().time()
 
@@ -86,7 +92,8 @@ class Client:
         model |= {"checkpoint": self.version, "digest": self.version}
         rank = {"ok": True, "level": self.level, "mapped": "weights" not in self.tags, "last": None}
         rank |= {"refusal": None, "partial": self.is_partial, "footprints": {}}
-        core = {"is_paused": not self.resumed.is_set(), "is_draining": False, "has_requests": False}
+        core = {"is_paused": not self.resumed.is_set(), "is_draining": False, "is_running": False}
+        core["has_requests"] = bool(self.running)
         # vLLM's tags do not follow a load.
         return [
             core
@@ -96,9 +103,9 @@ class Client:
     async def fastreload_prefetch(self, **_):
         return await self._call("prefetch", 0.01)
 
-    async def fastreload_check_roll_out(self):
+    async def fastreload_check_roll_out(self, place):
         await self._call("check", 0.1)
-        return [{"ok": True, "place": self.on_disk}]
+        return [{"ok": True, "place": self.on_disk, "settings": {}}]
 
     async def fastreload_roll_out(self, place, **_):
         assert not (self.resumed.is_set() or self.running)
@@ -108,6 +115,11 @@ class Client:
         await self._call(f"load {place}" if f"load {place}" in self.faults else "load", 1)
         self.version = place
         return [{"ok": True}]
+
+    fastreload_switch = fastreload_roll_out
+
+    async def fastreload_status(self):
+        return await self._call("prefetch", 0.01)
 
     async def fastreload_wake(self):
         seconds = 1 if "weights" in self.tags else 0
@@ -125,7 +137,7 @@ class Client:
         await self.fastreload_wake()
         await self.wake_up()
 
-    async def sleep(self, level, mode, *_):
+    async def sleep(self, level, mode, **_):
         await self.is_alive.wait()
         self.resumed.clear()
         for request in self.running if mode == "abort" else ():
@@ -212,6 +224,7 @@ class Refused(str):
 class Server:
     @classmethod
     async def start(cls, folder: Path, name, devices="0", holders=None, **options):
+        used(folder)
         self, options = cls(), Options.parse(options)
         self.turn = Turn(folder, name, name, devices * options.take_turns)
         while options.take_turns and not self.turn.step(True).is_holding:

@@ -66,6 +66,7 @@ def sleeper(request, tmp_path):
 
         frontend = SimpleNamespace(options=server.owner.status.options, tasks=set())
         frontend.route_path = lambda scope: scope["path"]
+        frontend.is_own, frontend.serve_as = lambda model: True, lambda *_, **__: None
         frontend.has_key = lambda headers: "key" in headers
         frontend.background_tasks = lambda path: set(frontend.tasks)
         app.add_api_route("/v1/responses", respond_in_background, methods=["POST"])
@@ -168,7 +169,7 @@ async def test_a_client_that_stalls_cannot_hold_the_device(sleeper):
     await sleep(25)
     assert server.engines.calls == ["sleep 2", "wake", "sleep 2"] and not writer.task.done()
     reader.is_reading.set()
-    assert (await reader.reply(), server.owner.status.running) == ((200, b"{}"), ())
+    assert (await reader.reply(), server.owner.status.requests) == ((200, b"{}"), ())
 
 
 async def test_an_answer_runs_to_its_end_while_its_client_reads_nothing(sleeper):

@@ -13,6 +13,7 @@ from fastreload.cli import main
 from fastreload.cli.ps import listing
 from fastreload.turns.turn import Turn
 from serving.server import until
+from turns.fake import used
 
 #: It says that it runs, and ends with its input or with status 7 on a signal.
 JOB = """
@@ -28,6 +29,7 @@ sys.stdin.read()
 def server(tmp_path, monkeypatch):
     monkeypatch.setenv("FASTRELOAD_CPU", "1")
     monkeypatch.setenv("FASTRELOAD_CACHE_DIR", str(tmp_path))
+    used(tmp_path)
     return Turn(tmp_path, "server", "server", ["cpu-0"])
 
 
@@ -72,12 +74,15 @@ def test_a_program_that_takes_turns_itself_runs_inside_the_commands(server):
 def test_what_is_no_command_or_no_device_takes_no_turn(server, capsys):
     assert main(["turn", "--", "no-such-command"]) == 127
     assert main(["turn", "--devices", "0,x", "--", "true"]) == 1
-    assert "are not among" in capsys.readouterr().err and not server.folder.exists()
+    assert "are not among" in capsys.readouterr().err and not listing(server.folder)
 
 
 def test_a_block_has_only_its_own_devices_and_frees_them_after_an_error(server):
     with fastreload.turn([1]):
-        assert server.step(True).is_holding
+        with ThreadPoolExecutor() as pool:
+            pool.submit(fastreload.turn([2])(lambda: None)).result()
+        with fastreload.turn([1]):
+            assert server.step(True).is_holding
         with pytest.raises(fastreload.Error, match="on other devices"), fastreload.turn():
             pass
     server.step(False)

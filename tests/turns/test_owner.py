@@ -6,6 +6,7 @@ from asyncio import ensure_future, gather, sleep
 from functools import partial
 
 import pytest
+from fastreload.server.calls import Call, Kind
 from fastreload.turns.turn import Turn
 from turns.fake import Server, now
 
@@ -360,6 +361,8 @@ async def test_a_stuck_sleeper_is_passed_over(pair, part):
     await sleep(1)
     assert await second.request() == "0" and now() < 12
     if part == "engine":
+        for report in await gather(first.order("reload"), first.desk.query("prefetch")):
+            assert "is stuck" in report["error"]
         assert "is stuck" in await request and not (await first.status())["healthy"]
         first.engines.is_alive.set()
         await sleep(1)
@@ -368,14 +371,16 @@ async def test_a_stuck_sleeper_is_passed_over(pair, part):
 
 
 @pytest.mark.parametrize("is_trained", [False, True])
-@pytest.mark.parametrize("fault", ["stuck", "cannot sleep"])
+@pytest.mark.parametrize("fault", ["stuck", "stuck in a call", "cannot sleep"])
 async def test_a_holder_that_cannot_free_the_device_ends_unless_it_was_trained(
     pair, fault, is_trained
 ):
     first, second = await pair(wait_seconds=100)
     second.engines.is_trained = is_trained
     await sleep(2)
-    if fault == "stuck":
+    if fault == "stuck in a call":
+        await second.desk.ask(Call(Kind.CONTROL))
+    if "stuck" in fault:
         second.engines.is_alive.clear()
     else:
         second.engines.faults = dict.fromkeys(["sleep 1", "sleep 2"], "It has failed.")
@@ -461,8 +466,7 @@ async def test_a_request_is_refused_at_once_behind_a_long_job(pair, tmp_path):
         assert "behind the job 'train.py'" in refusal and now() - start < seconds + 1
         await sleep(1)
     job.close()
-    await sleep(3)
-    assert first.state == "serving"
+    assert await first.request() == "0"
 
 
 async def test_health_fails_from_a_failed_wake_until_one_succeeds(idler):
@@ -470,6 +474,9 @@ async def test_health_fails_from_a_failed_wake_until_one_succeeds(idler):
     server.engines.faults["wake"] = "The file is cut off."
     await server.request()
     await sleep(30)
+    await server.order("sleep")
+    assert not (await server.order("wake"))["ok"]
+    assert (await server.status())["until"] == "operator"
     assert not (status := await server.status())["healthy"] and "cut off" in status["failure"]
     server.engines.faults.clear()
     assert (await server.order("wake"))["ok"] and (await server.status())["healthy"]
@@ -483,3 +490,38 @@ async def test_a_reload_that_the_server_itself_refuses_is_counted(idler):
     report = await server.order("reload")
     assert "stopped half way" in report["error"] and report["server"]["refused_reloads"] == 1
     assert (await server.order("reload", mode="abort"))["ok"] and await long == "abort"
+
+
+async def test_control_calls_that_overlap_hold_no_turn_beyond_its_end(pair):
+    first, second = await pair(turn_seconds=5)
+
+    async def calls(delay):
+        await sleep(delay)
+        while True:
+            await second.call_vllm("control", partial(sleep, 1))
+
+    callers = [ensure_future(calls(delay)) for delay in (0, 0.5)]
+    await sleep(1)
+    assert await first.request() == "0" and now() < 12
+    assert all(caller.cancel() for caller in callers)
+
+
+async def test_a_request_that_never_reaches_the_engine_holds_no_turn_for_good(pair):
+    first, second = await pair(wait_seconds=100)
+    assert (await second.desk.ask(Call(Kind.REQUEST)))["ok"]
+    await sleep(5)
+    assert await first.request() == "0"
+    await sleep(20)
+    # Whenever it does reach the engine, the server wakes for it.
+    assert (first.state, await second.engines.generate(1)) == ("serving", "0")
+
+
+async def test_a_sleeper_that_is_slow_to_prefetch_still_wakes(pair):
+    first, _ = await pair()
+    first.engines.fastreload_prefetch = partial(first.engines._call, "prefetch", 5)
+    assert await first.request() == "0" and first.engines.calls.count("prefetch") == 1
+
+
+async def test_a_wake_on_vllms_route_that_wakes_nothing_changes_nothing(idler):
+    server = await asleep(idler)
+    assert await server.call_vllm("wake", partial(sleep, 0.1)) and await server.request() == "0"

@@ -9,8 +9,9 @@ from fastreload.options import Options
 from fastreload.server import actions as do
 from fastreload.server.calls import Call, Kind, Weights
 from fastreload.server.engines import EngineStatus, OutOfMemory, State
+from fastreload.server.events import Done, Left, Polled, after_action, after_event
 from fastreload.server.policy import next_action
-from fastreload.server.status import Done, Left, Place, Polled, Status, after_action, after_event
+from fastreload.server.status import Place, Status
 from fastreload.turns.turn import Queue
 
 A, B = Weights("a", "a"), Weights("b", "b")
@@ -83,7 +84,7 @@ class World(NamedTuple):
 
     def call(self, kind, **fields):
         status = self.status
-        taken = {c.id[0] for c in (*status.waiting, *status.running, *status.orders)}
+        taken = {c.id[0] for c in (*status.waiting, *status.requests, *status.orders)}
         return self.hear(Call(kind, id=min(set("0123456789") - taken), **fields))
 
     def end(self, calls):
@@ -105,7 +106,7 @@ def steps(world, names):
     yield world.call(Kind.SLEEP)
     yield world.call(Kind.WAKE, weights=A)
     yield world.call(Kind.RELOAD, weights=names[-1] or B, mode="abort")
-    yield from (world.end(world.status.running), world.end(world.status.waiting))
+    yield from (world.end(world.status.requests), world.end(world.status.waiting))
     yield from (
         world.finish(),
         world.finish(WakeError("It failed.")),
@@ -118,19 +119,19 @@ def assert_all_get_the_device(world):
     """With no further fault or call, every call is answered and the rival has its turn."""
     for _ in range(60):
         status = world.status
-        if not (status.waiting or status.running or status.orders or "rival" in world.queue):
+        if not (status.waiting or status.requests or status.orders or "rival" in world.queue):
             return
         if world.queue[:1] == ("rival",):
             world = world.rival()
         elif status.doing:
             world = world.finish()
         else:
-            world = world.end(status.running) if status.running else world.later(2)
+            world = world.end(status.requests) if status.requests else world.later(2)
     raise AssertionError(f"Somebody waits for good: {world}")
 
 
 @pytest.mark.parametrize("is_asleep", [False, True])
-@pytest.mark.parametrize("models", [{}], ids=["one model"])
+@pytest.mark.parametrize("models", [{}, {"models_dir": "runs"}], ids=["one model", "many"])
 def test_no_request_gets_the_wrong_weights_and_nobody_waits_for_good(is_asleep, models):
     # No call times out, so each must have been served or told of a failure.
     options = Options.parse({"take_turns": True, "wait_seconds": 1e6} | models)

@@ -7,15 +7,19 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from fastreload import WakeError
 from fastreload.cli.ps import listing
 from fastreload.engine import sharing
 from fastreload.options import Options
 from fastreload.turns.turn import Turn
+from turns.fake import used
 
 
 @pytest.fixture(autouse=True)
@@ -29,6 +33,8 @@ def clock(monkeypatch):
 
 
 def joined(folder, name, devices):
+    with suppress(OSError):
+        used(folder)
     turn = Turn(folder, name, name, devices)
     turn.step_or_raise(True)
     return turn
@@ -52,7 +58,8 @@ def test_a_killed_holder_frees_its_turn_even_if_a_fork_of_it_lives(tmp_path):
 import os, pathlib, sys
 from fastreload.turns.turn import Turn
 turn = Turn(pathlib.Path({str(tmp_path)!r}), "holder", "holder", "0")
-turn.step(True)
+while not turn.step(True).is_holding:
+    pass
 if not os.fork():
     print(flush=True)
 os.read(0, 1)
@@ -70,6 +77,7 @@ os.read(0, 1)
 def test_a_holder_puts_its_files_back_before_a_waiter_takes_its_place(tmp_path, clock):
     holder, waiter = (joined(tmp_path / "cache", name, "0") for name in ("holder", "waiter"))
     shutil.rmtree(tmp_path / "cache")
+    assert not Turn(tmp_path / "cache", "new", "new", "0").step(True).is_holding
     assert not waiter.step(True).is_holding
     assert holder.step(True).is_wanted
     clock.now += 2
@@ -141,7 +149,7 @@ def test_a_folder_that_cannot_be_written_is_named(tmp_path):
         joined(tmp_path / "file", "a", "0")
 
 
-def test_all_who_may_write_to_the_cache_folder_share_the_queue():
+def test_all_who_may_write_to_the_cache_folder_share_the_queue(clock):
     """As root, each is another user. Otherwise only the permissions can be looked at."""
     with tempfile.TemporaryDirectory() as name:
         (folder := Path(name)).chmod(0o1777)
@@ -150,7 +158,9 @@ def test_all_who_may_write_to_the_cache_folder_share_the_queue():
                 try:
                     os.umask(0o077)
                     os.setuid(os.getuid() or user)
-                    os._exit(not joined(folder, str(user), "0").step(True).is_holding)
+                    (turn := Turn(folder, str(user), str(user), "0")).step(True)
+                    clock.now += 2
+                    os._exit(not turn.step(True).is_holding)
                 finally:
                     os._exit(1)
             assert os.waitpid(child, 0)[1] == 0
@@ -164,16 +174,35 @@ def test_all_who_may_write_to_the_cache_folder_share_the_queue():
         ({"enable_sleep_mode": False}, {"idle_seconds": 1}, "idle_seconds needs --enable-sleep"),
         ({}, {"idle_seconds": 1, "restore": "unchanged"}, 'needs restore="all"'),
         ({"data_parallel_external_lb": True}, {"idle_seconds": 1}, "no external or hybrid"),
+        ({}, {"models_dir": "/", "start_from": "latest"}, "models_dir needs no start_from"),
+        ({}, {"models_dir": "/no/such/folder"}, "a models_dir that exists"),
+        ({"kv_connector": "ExampleConnector"}, {"models": {"a": "b"}}, "needs a KV connector"),
         ({"nnodes": 2}, {"take_turns": True}, "one host"),
         ({"distributed_executor_backend": "ray"}, {"take_turns": True}, "other than Ray"),
     ],
 )
 def test_a_server_that_could_not_keep_its_word_does_not_start(settings, options, need):
-    both = {"enable_sleep_mode": True, "is_moe": True, "nnodes": 1}
+    both = {"enable_sleep_mode": True, "is_moe": True, "nnodes": 1, "kv_connector": None}
+    both["kv_connector_extra_config"] = {}
     both |= {"data_parallel_size": 1, "data_parallel_size_local": 1}
     both |= dict.fromkeys(["data_parallel_external_lb", "data_parallel_hybrid_lb"], False)
     both |= dict.fromkeys(["distributed_executor_backend", "data_parallel_backend"], "mp")
     both = SimpleNamespace(**both | settings)
-    config = SimpleNamespace(model_config=both, parallel_config=both)
+    config = SimpleNamespace(model_config=both, parallel_config=both, kv_transfer_config=both)
+    config.ec_transfer_config = None
     with pytest.raises(WakeError, match=need):
         sharing.begin(config, Options.parse(options), is_headless=False)
+
+
+@pytest.mark.parametrize(("program", "is_ended"), [("input()", True), ("while 1: pass", False)])
+def test_a_start_up_that_hangs_in_others_way_is_ended(program, is_ended, monkeypatch):
+    with subprocess.Popen([sys.executable, "-S", "-c", program], stdin=subprocess.PIPE) as engine:
+        monkeypatch.setattr(
+            psutil.Process, "children", lambda *_, **__: [psutil.Process(engine.pid)]
+        )
+        watchdog, end = sharing._Watchdog(1), time.monotonic() + 3
+        while time.monotonic() < end and engine.poll() is None:
+            watchdog.look(is_blocking=True)
+            time.sleep(0.05)
+        assert (engine.poll() == -9) == is_ended
+        engine.kill()

@@ -20,7 +20,7 @@ def refusal(engine, path):
 
 def test_files_that_change_while_their_settings_are_checked_are_refused(start, other, tmp_path):
     engine = start(drafter=None)
-    engine.ranks[0].modules[0].check_fit = lambda _: model.write(
+    engine.ranks[0].modules[0].check_fit = lambda *_: model.write(
         tmp_path / "other", model.tensors(2, model.TARGET_NAMES)
     )
     assert "changed while it was being opened" in refusal(engine, other)

@@ -67,26 +67,49 @@ def tables(result: Result) -> str:
 
 
 def switch_table(result: Result) -> str:
-    """Give the switches of both pairs of servers side by side."""
-    seconds, asleep, rows = result["seconds"], result["asleep_bytes"], []
-    for label, ours, theirs in (
-        ("request to decoding, s", seconds["turns_to_decoding"], seconds["level_1_to_decoding"]),
-        ("request to first token, s", seconds["turns_to_token"], seconds["level_1_to_token"]),
-    ):
-        rows.append([label, spread(ours), spread(theirs), ratio(ours, theirs)])
-    ours, theirs = seconds["turns_awake"], seconds["stock_awake"]
+    """Give the switches of `--switch` or `--checkpoint` beside their baselines."""
+    seconds = result["seconds"]
+
+    def row(label: str, ours: str, theirs: str) -> list[str]:
+        return [
+            label,
+            spread(seconds[ours]),
+            spread(seconds[theirs]),
+            ratio(seconds[ours], seconds[theirs]),
+        ]
+
+    def memory(label: str, ours: int, theirs: int) -> list[str]:
+        return [label, _mebibytes(ours), _mebibytes(theirs), f"{ours / theirs:.2f}x"]
+
+    if result["kind"] == "switch":
+        columns, awake, apart = (
+            ["taking turns", "stock, level 1"],
+            "turns_awake",
+            seconds["sleep_and_wake"],
+        )
+        rows = [
+            row("request to decoding, s", "turns_to_decoding", "level_1_to_decoding"),
+            row("request to first token, s", "turns_to_token", "level_1_to_token"),
+            memory("both asleep, MiB", *result["asleep_bytes"].values()),
+        ]
+        share = ratio(seconds["turns_to_decoding"], apart)
+        note = f"A sleep plus a wake takes {spread(apart)} s, and a switch {share} that."
+    else:
+        columns, awake, nbytes = ["one server", "baseline"], "live", result["awake_bytes"]
+        rows = [
+            row("switch against a wake, s", "switch", "wake"),
+            row("switch against stock's reload, s", "switch", "stock_reload"),
+            row("first visit against stock's reload, s", "first_visit", "stock_reload"),
+            memory("all checkpoints against one, MiB", nbytes["all"], nbytes["one"]),
+        ]
+        note = "Each switch, wake and reload is timed until the engine has the request."
     # These come in pairs, which takes out the drift of the machine's speed.
-    paired = median(a / b for a, b in zip(ours, theirs, strict=True))
-    rows.append(["request when awake, s", spread(ours), spread(theirs), f"{paired:.3f}x"])
-    share = f"{asleep['turns'] / asleep['level_1']:.2f}x"
-    rows.append(["both asleep, MiB", *map(_mebibytes, asleep.values()), share])
-    apart = seconds["sleep_and_wake"]
+    paired = median(a / b for a, b in zip(seconds[awake], seconds["stock_awake"], strict=True))
+    rows.append([*row("request when awake, s", awake, "stock_awake")[:3], f"{paired:.3f}x"])
     return (
         f"{' and '.join(result['models'])}: {_heading(result)}\n"
         f"Median (range) of {result['runs']} runs\n\n"
-        f"{table(['', 'taking turns', 'stock, level 1', 'ratio'], rows)}\n\n"
-        f"A sleep plus a wake takes {spread(apart)} s, and a switch "
-        f"{ratio(seconds['turns_to_decoding'], apart)} that."
+        f"{table(['', *columns, 'ratio'], rows)}\n\n{note}"
     )
 
 

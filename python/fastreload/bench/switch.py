@@ -1,4 +1,4 @@
-"""`fastreload bench --switch`: two servers that take turns, beside two stock ones at level 1."""
+"""`fastreload bench --switch` and `--checkpoint`: two models, in two servers or in one."""
 
 import os
 import platform
@@ -18,6 +18,7 @@ from fastreload import _core, cpu
 from fastreload.bench import harness, machine
 from fastreload.bench.server import Server
 from fastreload.checkpoint.files import locate
+from fastreload.errors import Error
 from fastreload.options import KEYS, SWITCH, variable
 from fastreload.restore import cache
 
@@ -29,87 +30,135 @@ _STOCK_SLEEP, _STOCK_WAKE = "/sleep?level=1", "/wake_up"
 _REQUESTS = 20
 
 Times = dict[str, float]
+Result = dict[str, Any]
 
 
-def run(
-    models: list[str], flags: list[str], runs: int, report: Callable[[str, int], None]
-) -> dict[str, Any]:
-    """`report` is told of each step as it begins, and of how many there are."""
-    files = [path for model in models for path in locate(model).shards().paths]
-    nbytes = sum(path.stat().st_size for path in files)
-    is_cpu = cpu.is_asked_for() or not torch.cuda.is_available()
+class Servers:
+    """Starts servers of two models, and collects what is measured on them. Closing ends them."""
 
-    seconds: dict[str, list[float]] = {}
+    def __init__(
+        self, models: list[str], flags: list[str], runs: int, advance: Callable[[str], None]
+    ) -> None:
+        self.models, self.runs, self._advance = models, runs, advance
+        self.places = [locate(model, with_settings=True) for model in models]
+        self._files = [path for place in self.places for path in place.shards().paths]
+        self._nbytes = sum(path.stat().st_size for path in self._files)
+        self._is_cpu = cpu.is_asked_for() or not torch.cuda.is_available()
+        # Two are awake at once when their requests are compared.
+        sizing = ["--max-model-len", "64"] if self._is_cpu else ["--gpu-memory-utilization", "0.4"]
+        self._flags = ["--enable-sleep-mode", "--max-num-seqs", "4", *sizing, *flags]
+        self._seconds: dict[str, list[float]] = defaultdict(list)
+        self._stack, self._log = ExitStack(), cache.default_folder() / "bench.log"
+        self._log.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._log.write_bytes(b"")
+        scratch = tempfile.TemporaryDirectory(prefix="bench-", dir=self._log.parent)
+        self.folder, self.close = Path(self._stack.enter_context(scratch)), self._stack.close
 
-    def advance(step: str) -> None:
-        report(step, 2 * (len(models) + runs + 1) + 1)
-
-    def back_pages() -> None:
-        machine.back_free_pages(nbytes)
-
-    def warm() -> None:
-        back_pages()
-        machine.set_cache(files, "warm")
-
-    def repeat(name: str, measure: Callable[[], Times]) -> None:
-        seconds.update(harness.take_turns({name: lambda _: measure()}, runs, report=advance)[name])
-
-    with ExitStack() as stack:
-        start = _starter(stack, flags, is_cpu, advance)
-        ours = [start(model, False) for model in models]
-        repeat("taking turns", lambda: _apart(ours, warm) | _in_turns(ours, warm))
-        # Only now, since their copies of the weights could crowd the files out of the page cache.
-        stock = [start(model, True) for model in models]
-        repeat("level 1", lambda: _at_level_1(stock, back_pages))
-        asleep = {
-            name: sum(server.memory_bytes() for server in pair)
-            for name, pair in (("turns", ours), ("level_1", stock))
-        }
-        advance("requests to servers that are awake")
-        seconds |= _awake(ours[0], stock[0], runs * _REQUESTS)
-    return {
-        "kind": "switch",
-        "version": VERSION,
-        "models": models,
-        "checkpoint_bytes": nbytes,
-        "device": "cpu" if is_cpu else torch.cuda.get_device_name(),
-        "cores": _core.cores(),
-        "machine": platform.machine(),
-        "vllm": version("vllm"),
-        "runs": runs,
-        "seconds": dict(seconds),
-        "asleep_bytes": asleep,
-    }
-
-
-def _starter(
-    stack: ExitStack, flags: list[str], is_cpu: bool, advance: Callable[[str], None]
-) -> Callable[[str, bool], Server]:
-    """Return a function that starts a model's server, stock or not, and leaves it asleep."""
-    cache.default_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-    scratch = tempfile.TemporaryDirectory(prefix="bench-", dir=cache.default_folder())
-    folder, log = Path(stack.enter_context(scratch)), cache.default_folder() / "bench.log"
-    log.write_bytes(b"")
-    given = {key: value for key, value in os.environ.items() if key in map(variable, KEYS)}
-    env = {k: v for k, v in os.environ.items() if k not in (*given, SWITCH, "VLLM_API_KEY")}
-    env |= {"VLLM_NO_USAGE_STATS": "1"} | ({"FASTRELOAD_CPU": "1"} if is_cpu else {})
-    # Two are awake at once when their requests are compared.
-    sizing = ["--max-model-len", "64"] if is_cpu else ["--gpu-memory-utilization", "0.4"]
-    flags = ["--enable-sleep-mode", "--max-num-seqs", "4", *sizing, *flags]
-
-    turns = given | {SWITCH: "1", variable("take_turns"): "1", variable("idle_seconds"): "3600"}
-    turns[variable("cache_dir")] = str(folder)
-
-    def start(model: str, is_stock: bool) -> Server:
-        advance(f"starting a server for {'level 1' if is_stock else 'turns'}")
-        variables = {"VLLM_SERVER_DEV_MODE": "1"} if is_stock else turns
-        server = stack.enter_context(closing(Server(model, flags, env | variables, log)))
+    def start(self, model: str, **options: object) -> Server:
+        """With no `options`, it is a stock server."""
+        self._advance(f"starting a {'fastreload' if options else 'stock'} server")
+        given = {key: value for key, value in os.environ.items() if key in map(variable, KEYS)}
+        env = {k: v for k, v in os.environ.items() if k not in (*given, SWITCH, "VLLM_API_KEY")}
+        env |= {"VLLM_NO_USAGE_STATS": "1"} | ({"FASTRELOAD_CPU": "1"} if self._is_cpu else {})
+        ours = {variable(k): str(v) for k, v in (options | {"cache_dir": self.folder}).items()}
+        env |= given | ours | {SWITCH: "1"} if options else {"VLLM_SERVER_DEV_MODE": "1"}
+        server = self._stack.enter_context(closing(Server(model, self._flags, env, self._log)))
         server.wait_until_ready()
         server.complete()
-        server.post(_STOCK_SLEEP if is_stock else _SLEEP)
         return server
 
-    return start
+    def back_pages(self) -> None:
+        machine.back_free_pages(self._nbytes)
+
+    def warm(self) -> None:
+        self.back_pages()
+        machine.set_cache(self._files, "warm")
+
+    def repeat(self, name: str, measure: Callable[[], Times]) -> None:
+        figures = harness.take_turns({name: lambda _: measure()}, self.runs, report=self._advance)
+        self._seconds.update(figures[name])
+
+    def compare_requests(self, **pair: Server) -> None:
+        """Time requests to two servers that are awake, in turns."""
+        self._advance("requests to servers that are awake")
+        order = list(pair.items())
+        for _ in range(self.runs * _REQUESTS):
+            order.reverse()
+            for name, server in order:
+                self._seconds[name].append(server.complete()[1])
+
+    def result(self, kind: str, **more: object) -> Result:
+        return {
+            "kind": kind,
+            "version": VERSION,
+            "models": self.models,
+            "checkpoint_bytes": self._nbytes,
+            "device": "cpu" if self._is_cpu else torch.cuda.get_device_name(),
+            "cores": _core.cores(),
+            "machine": platform.machine(),
+            "vllm": version("vllm"),
+            "runs": self.runs,
+            "seconds": dict(self._seconds),
+        } | more
+
+
+def in_two_servers(servers: Servers) -> Result:
+    """Two servers that take turns, beside two stock ones at level 1."""
+
+    def asleep(route: str, model: str, **options: object) -> Server:
+        (server := servers.start(model, **options)).post(route)
+        return server
+
+    ours = [asleep(_SLEEP, model, take_turns=1, idle_seconds=3600) for model in servers.models]
+    servers.repeat(
+        "taking turns", lambda: _apart(ours, servers.warm) | _in_turns(ours, servers.warm)
+    )
+    # Only now, since their copies of the weights could crowd the files out of the page cache.
+    stock = [asleep(_STOCK_SLEEP, model) for model in servers.models]
+    servers.repeat("level 1", lambda: _at_level_1(stock, servers.back_pages))
+    pairs = {"turns": ours, "level_1": stock}
+    nbytes = {name: sum(each.memory_bytes() for each in pair) for name, pair in pairs.items()}
+    ours[0].post(_WAKE)
+    stock[0].post(_STOCK_WAKE)
+    servers.compare_requests(turns_awake=ours[0], stock_awake=stock[0])
+    return servers.result("switch", asleep_bytes=nbytes)
+
+
+def in_one_server(servers: Servers) -> Result:
+    """One server with both checkpoints, beside a stock one that reloads its weights."""
+    own, other = (place.path for place in servers.places)
+    # Under a path of its own, the same checkpoint is new to the server in each run.
+    names = [f"copy-{number}" for number in range(servers.runs + 1)]
+    for name in names:
+        (servers.folder / "models" / name).mkdir(parents=True)
+        for file in other.iterdir():
+            (servers.folder / "models" / name / file.name).symlink_to(file)
+    ours = servers.start(str(own), models_dir=servers.folder / "models")
+    stock, with_one = servers.start(str(own)), ours.memory_bytes()
+
+    def request(name: str | None, route: str) -> float:
+        servers.warm()
+        seconds = ours.complete(name)[0]
+        if (taken := ours.last_report()["route"]) != route:
+            raise Error(f"A {route} was to be timed, and the server made a {taken}.")
+        return seconds
+
+    def reload(path: Path) -> float:
+        servers.warm()
+        call = {"method": "reload_weights", "kwargs": {"weights_path": str(path)}}
+        return stock.post("/collective_rpc", call) + stock.complete()[0]
+
+    def one_run() -> Times:
+        first = request(name := names.pop(), "stream")
+        switches = [request(None, "replay"), request(name, "replay"), request(None, "replay")]
+        ours.post(f"{_SLEEP}?until=request")
+        found = {"first_visit": first, "switch": mean(switches), "wake": request(None, "replay")}
+        return found | {"stock_reload": mean(map(reload, (other, own)))}
+
+    servers.repeat("switches", one_run)
+    nbytes = {"one": with_one, "all": ours.memory_bytes()}
+    servers.compare_requests(live=ours, stock_awake=stock)
+    return servers.result("checkpoints", awake_bytes=nbytes)
 
 
 def _apart(pair: list[Server], settle: Callable[[], None]) -> Times:
@@ -149,15 +198,3 @@ def _at_level_1(pair: list[Server], settle: Callable[[], None]) -> Times:
 def _both_ways(name: str, found: list[tuple[float, float]]) -> Times:
     decoding, token = map(mean, zip(*found, strict=True))
     return {f"{name}_to_decoding": decoding, f"{name}_to_token": token}
-
-
-def _awake(ours: Server, stock: Server, requests: int) -> dict[str, list[float]]:
-    ours.post(_WAKE)
-    stock.post(_STOCK_WAKE)
-    seconds: dict[str, list[float]] = defaultdict(list)
-    order = [("turns_awake", ours), ("stock_awake", stock)]
-    for _ in range(requests):
-        order.reverse()
-        for name, server in order:
-            seconds[name].append(server.complete()[1])
-    return seconds

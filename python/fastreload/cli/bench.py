@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,7 +13,7 @@ from fastreload.errors import Error
 
 #: Our own flags, and how many values each takes. Any other is vLLM's.
 _FLAGS = {
-    **dict.fromkeys(("--json", "--plot", "--runs", "--switch", "--tokens"), 1),
+    **dict.fromkeys(("--checkpoint", "--json", "--plot", "--runs", "--switch", "--tokens"), 1),
     **dict.fromkeys(("--cold", "--direct", "--help", "-h"), 0),
 }
 _SET_BY_US = ("--load-format", "--worker-extension-cls", "--model")
@@ -32,9 +33,9 @@ def add_to(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     parser.add_argument(
         "--direct", action="store_true", help="add a row with VLLM_RELOAD_MODE=direct, or fail"
     )
-    parser.add_argument(
-        "--switch", metavar="OTHER", help="time switches between servers of MODEL and OTHER instead"
-    )
+    kinds, text = parser.add_mutually_exclusive_group(), "time switches between MODEL and OTHER"
+    kinds.add_argument("--switch", metavar="OTHER", help=f"{text}, in two servers")
+    kinds.add_argument("--checkpoint", metavar="OTHER", help=f"{text}, in one server")
     parser.add_argument("--runs", type=int, default=5, help="timed wakes of each kind (default: 5)")
     parser.add_argument("--tokens", type=int, default=8, help="to decode, or 0 (default: 8)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every measurement here")
@@ -66,8 +67,9 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
             parser.error(f"{name} is set by the benchmark itself")
     if args.plot and args.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         parser.error("--plot must name a .png, .svg or .pdf file")
-    if args.switch is not None and (args.model is None or args.cold or args.direct or args.plot):
-        parser.error("--switch needs MODEL, and does not go with --cold, --direct or --plot")
+    other = args.checkpoint if args.switch is None else args.switch
+    if other is not None and (args.model is None or args.cold or args.direct or args.plot):
+        parser.error("--switch and --checkpoint need MODEL, and take no --cold, --direct or --plot")
     _check_ready(args)
 
     from rich.console import Console
@@ -91,14 +93,17 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
                 stderr.print(f"[{bar.tasks[0].completed + 1:.0f}/{steps}] {step}")
 
         try:
-            if args.switch is None:
+            if other is None:
                 result = run.run(settings, advance)
             else:
-                models = [args.model, args.switch]
-                result = switch.run(models, args.engine_flags, args.runs, advance)
+                measure = switch.in_two_servers if args.switch else switch.in_one_server
+                tell = partial(advance, steps=(args.runs + 3) * (2 if args.switch else 1) + 1)
+                models = [args.model, other]
+                with closing(switch.Servers(models, args.engine_flags, args.runs, tell)) as servers:
+                    result = measure(servers)
         except UsageError as error:
             parser.exit(2, f"{error}\n")
-    print(show.tables(result) if args.switch is None else show.switch_table(result))
+    print(show.tables(result) if other is None else show.switch_table(result))
     if args.json:
         args.json.write_text(json.dumps(result, indent=2) + "\n")
     if args.plot:
@@ -114,7 +119,7 @@ def _check_ready(args: argparse.Namespace) -> None:
     for path in filter(None, (args.json, args.plot)):
         if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
             raise Error(f"{str(path)!r} cannot be written; name a file in a folder that exists.")
-    for model in filter(None, (args.model, args.switch)):
+    for model in filter(None, (args.model, args.switch, args.checkpoint)):
         from fastreload.checkpoint.catalog import Catalog
         from fastreload.checkpoint.files import is_local, locate
 

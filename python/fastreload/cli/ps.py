@@ -15,7 +15,7 @@ from fastreload.turns.tickets import Entry, Link
 from fastreload.turns.turn import ahead_of
 
 #: What only a server that has started says of itself.
-_DETAILS = ("address", "live", "healthy", "failure", "until", "in_flight", "waiting")
+_DETAILS = ("address", "live", "healthy", "failure", "until", "in_flight", "waiting", "waiting_for")
 
 
 def add_to(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
@@ -85,5 +85,9 @@ def _order(each: dict[str, Any]) -> tuple[bool, str, int]:
 
 
 def _live(each: dict[str, Any]) -> str | None:
-    live = each["live"]
-    return f"{live['path']} ({live['digest']})" if live and live["name"] else None
+    """Name the weights that it has, and the other checkpoints that requests wait for."""
+    if not (live := each["live"]):
+        return None
+    name = live["path"] if live["name"] == each["model_name"] else live["name"]
+    others = ", ".join(other for other in each["waiting_for"] or () if other != live["name"])
+    return (f"{name} ({live['digest']})" if name else "-") + f", then {others}" * bool(others)

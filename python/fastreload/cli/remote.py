@@ -55,6 +55,8 @@ def add_to(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
                 help="let the next request wake it, as after idling",
             )
             parser.add_argument("--level", type=int, choices=(1, 2), default=2, help="default: 2")
+        if action == "reload":
+            parser.add_argument("--model", metavar="NAME", help="default: the server's own")
         if action in ("sleep", "reload"):
             parser.add_argument(
                 "--mode",
@@ -150,7 +152,7 @@ def _ask(server: str, action: str, query: dict[str, Any], timeout: float) -> dic
             f"{server} has no API key, so it obeys only its own host; run this there, or start "
             "the server with --api-key and put the key in VLLM_API_KEY."
         )
-    if code == 404 and "model" not in query:
+    if code == 404 and b'"ok"' not in reply.content:
         raise Error(f"{server} has no fastreload routes; start it with VLLM_PLUGINS=fastreload.")
     try:
         report: dict[str, Any] = reply.json()

@@ -45,7 +45,11 @@ def _run(args: argparse.Namespace) -> int:
         # The command inherits the lock, so the turn outlasts this process if that is killed.
         for descriptor in descriptors:
             os.set_inheritable(descriptor, True)
-        command = subprocess.Popen(words, close_fds=False)
+        try:
+            command = subprocess.Popen(words, close_fds=False)
+        except OSError as error:
+            print(printable(f"fastreload: {words[0]!r} cannot run: {error}."), file=sys.stderr)
+            return _CANNOT_RUN
         for number in _PASSED_ON:
             signal.signal(number, lambda number, _: _pass_on(number, command))
         code = command.wait()

@@ -16,8 +16,9 @@ from fastreload.turns import tickets
 from fastreload.turns.tickets import EVERY_DEVICE, Link
 from fastreload.turns.turn import Turn, wait_for
 
-#: Names the turn that a process, and whatever it starts, is inside of.
+#: Lists the turns that a process, and whatever it starts, is inside of, each with its thread.
 _INHERITED = "_FASTRELOAD_TURN"
+_LISTING = threading.Lock()
 
 
 @contextmanager
@@ -57,27 +58,34 @@ def holding(
         assert own.file
         keeper = threading.Thread(target=keep, name="fastreload-turn", daemon=True)
         keeper.start()
+        entry = f" {own.ticket.server}:{threading.get_ident()}"
         try:
-            os.environ[_INHERITED] = f"{own.ticket.server} {threading.get_ident()}"
+            with _LISTING:
+                os.environ[_INHERITED] = os.environ.get(_INHERITED, "") + entry
             yield [own.file.fileno()]
         finally:
-            os.environ.pop(_INHERITED, None)
+            with _LISTING:
+                os.environ[_INHERITED] = os.environ.get(_INHERITED, "").replace(entry, "")
             has_ended.set()
             keeper.join()
 
 
 def _is_inside_another(own: Turn) -> bool:
     """Whether this process already has the devices. To queue for them would be to wait for good."""
-    server, _, thread = os.environ.get(_INHERITED, "").partition(" ")
-    for entry in tickets.read(own.folder, Link.HOLDS) if server else ():
-        outer = entry.ticket
-        # Another thread could outlast the block, so it waits for a turn of its own.
-        is_other_thread = outer.pid == os.getpid() and thread != str(threading.get_ident())
-        if outer.server == server and not is_other_thread:
-            if outer.devices != EVERY_DEVICE and not own.ticket.devices <= outer.devices:
-                raise Error(f"{entry.name} has a turn on other devices; take one turn for all.")
-            return True
-    return False
+    threads = dict(each.split(":") for each in os.environ.get(_INHERITED, "").split())
+    holders = (entry.ticket for entry in tickets.read(own.folder, Link.HOLDS))
+    # Another thread could outlast the block, so it waits for a turn of its own.
+    outer = [
+        ticket
+        for ticket in holders
+        if (thread := threads.get(ticket.server))
+        and (ticket.pid != os.getpid() or thread == str(threading.get_ident()))
+    ]
+    if outer and not any(
+        t.devices == EVERY_DEVICE or own.ticket.devices <= t.devices for t in outer
+    ):
+        raise Error(f"{outer[0].model!r} has a turn on other devices; take one turn for all.")
+    return bool(outer)
 
 
 def _named(devices: Iterable[int | str] | None) -> frozenset[str]:

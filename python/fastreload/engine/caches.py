@@ -37,14 +37,14 @@ def connectors(vllm_config: Any) -> dict[str, bool]:
     return found
 
 
-def begin(core: Any) -> None:
+def begin(core: Any, *, has_models: bool = False) -> None:
     """Call it once the core has started.
 
-    The first weights need no salt unless a connector outlives them. Without one, a router that
+    The first weights need no salt unless their blocks outlive them. Otherwise a router that
     follows vLLM's KV events can so go on computing the hashes by itself.
     """
     digest, _ = vars(core)[_SEEN] = _ask(core)
-    if connectors(core.model_executor.vllm_config):
+    if has_models or connectors(core.model_executor.vllm_config):
         vars(core)[_SALT] = digest
 
 
@@ -52,8 +52,11 @@ def is_salted(core: Any) -> bool:
     return _SALT in vars(core)
 
 
-def follow_weights(core: Any) -> None:
-    """Call it after anything that may have changed the weights, before the next step."""
+def follow_weights(core: Any, *, keeps_blocks: bool = False) -> None:
+    """Call it after anything that may have changed the weights, before the next step.
+
+    It `keeps_blocks` for a switch among checkpoints, each of which finds its own by their salt.
+    """
     before, seen = vars(core).get(_SEEN, ("", 0)), _ask(core)
     if seen == before:
         return
@@ -62,7 +65,8 @@ def follow_weights(core: Any) -> None:
         vars(core)[_SALT] = digest
     try:
         # Requests in flight are put back in the queue, and computed anew.
-        core.reset_prefix_cache(reset_running_requests=True, reset_connector=False)
+        if not keeps_blocks:
+            core.reset_prefix_cache(reset_running_requests=True, reset_connector=False)
     except RuntimeError as error:
         logger.warning("Old blocks stay in the cache, where no request can find them. %s", error)
     core.reset_encoder_cache()

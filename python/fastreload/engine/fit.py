@@ -2,9 +2,11 @@
 
 A load changes only weights. So a checkpoint fits only if a fresh start on it would compute, split
 text and stop as this engine does. Settings are compared once Transformers has parsed them, since
-each of its releases spells them in its own way.
+each of its releases spells them in its own way. A server can apply another chat template, other
+stop tokens and other sampling defaults, as `views.py` does.
 """
 
+import copy
 import hashlib
 import json
 import re
@@ -34,6 +36,7 @@ _OTHER_FILES = (
     "hf_quant_config.json",
     "quantize_config.json",
     "*processor_config.json",
+    "chat_template.json",
     "*_Pooling/config.json",
     "*_Dense/config.json",
 )
@@ -43,6 +46,11 @@ _PROJECTORS = ("*_Dense/*.safetensors", "*_Dense/*.bin")
 _SAMPLING = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
 _SAMPLING |= {"presence_penalty": 0, "frequency_penalty": 0}
 _SAMPLING |= {"max_new_tokens": 0, "skip_special_tokens": True}
+#: What an API server can apply, by the kind of settings. vLLM's models read `suppress_tokens`.
+_SERVED = {"tokenizer": {"chat_template", "eos_token_id"}}
+_SERVED["generation_config.json"] = {"eos_token_id", *_SAMPLING}
+#: How many tokenizers' settings are remembered.
+_REMEMBERED = 16
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
 _TOKENIZER_FILES = ("token*", "*vocab*", "*_tokens*", "merges.txt", "tekken*", "chat_template*")
 
@@ -53,34 +61,50 @@ class Fit:
     def __init__(self, model_config: Any, place: Path, *, dtype: object, has_text: bool) -> None:
         """`dtype` is as the user gave it. `has_text` adds the tokenizer and generation settings."""
         self._model_config, self._dtype, self._has_text = model_config, dtype, has_text
-        #: The last tokenizer's settings, by the hash of its files. Loading one takes a while.
-        self._tokenizer: tuple[bytes, Settings] = b"", {}
+        self._has_tokenizer = has_text and model_config.tokenizer == model_config.model
+        #: Tokenizers' settings, by the hash of their files. Loading one takes a while.
+        self._tokenizers: dict[bytes, tuple[Settings, Settings]] = {}
         self._own: dict[str, Settings] = {}
         self._problem: str | None = None
         try:
             self._own = self._read(place)
         except CheckpointError as error:
             self._problem = str(error)
+        self._first = self._last = self._own
 
-    def check(self, place: Path) -> None:
+    def check(self, place: Path, *, is_served: bool = False) -> None:
         """Raise `CheckpointError` unless it fits. What it has no file for stays as it is."""
         theirs = self._read(place.parent if place.is_file() else place)
         if theirs and self._problem:
             raise CheckpointError(
                 f"No checkpoint can be compared with the model's. {self._problem}"
             )
-        for kind in sorted(theirs.keys() & self._own.keys()):
-            if found := _first_difference(self._own[kind], theirs[kind]):
+        # A pooling model's routes keep the tokenizer where no view reaches it.
+        served = _SERVED if is_served and self._model_config.runner_type != "pooling" else {}
+        for kind in sorted(theirs.keys() & self._own.keys() - {"served text", "served generation"}):
+            own = self._own[kind] | {key: theirs[kind].get(key) for key in served.get(kind, ())}
+            if found := _first_difference(own, theirs[kind]):
                 raise CheckpointError(
                     f"The {kind} of {str(place)!r} has another {found} than the model that runs, "
                     "and a load changes only weights; start an engine on that checkpoint."
                 )
+        self._last = self._first | theirs
+
+    def served_settings(self, *, are_live: bool) -> Settings:
+        """Return what a view needs of the last check. Later ones compare with what is live."""
+        self._own = self._last if are_live else self._own
+        kinds = [
+            k
+            for k in ("served text", "served generation")
+            if self._last.get(k) != self._first.get(k)
+        ]
+        return {key: value for kind in kinds for key, value in self._last[kind].items()}
 
     def _read(self, folder: Path) -> dict[str, Settings]:
         model_config, found = self._model_config, {}
         try:
-            if self._has_text and any((folder / name).exists() for name in _TOKENIZERS):
-                found["tokenizer"] = self._read_tokenizer(folder)
+            if self._has_tokenizer and any((folder / name).exists() for name in _TOKENIZERS):
+                found["tokenizer"], found["served text"] = self._read_tokenizer(folder)
             if not has_config(folder):
                 return found
             config = self._parse(folder)
@@ -90,6 +114,7 @@ class Fit:
             if self._has_text and model_config.generation_config in ("auto", "vllm"):
                 tokenizer = found.get("tokenizer") or self._own.get("tokenizer", {})
                 found["generation_config.json"] = self._generation(folder, config, tokenizer)
+                found["served generation"] = self._served_generation(folder)
         except Exception as error:  # Transformers raises many kinds.
             raise CheckpointError(
                 f"The settings of {str(folder)!r} cannot be read ({sentence(error)[:300]}); save "
@@ -124,18 +149,33 @@ class Fit:
             del found["problem_type"]
         return found
 
-    def _read_tokenizer(self, folder: Path) -> Settings:
+    def _read_tokenizer(self, folder: Path) -> tuple[Settings, Settings]:
+        """Return what is compared, and what a view needs."""
         files = sorted({p for each in _TOKENIZER_FILES for p in folder.glob(each) if p.is_file()})
         key = hashlib.sha256(b"\0".join(path.read_bytes() for path in files)).digest()
-        if key != self._tokenizer[0]:
+        if key not in self._tokenizers:
             model_config = self._model_config
             tokenizer = get_tokenizer(
                 str(folder),
                 tokenizer_mode=model_config.tokenizer_mode,
                 trust_remote_code=model_config.trust_remote_code,
             )
-            self._tokenizer = key, _described(tokenizer)
-        return self._tokenizer[1]
+            served = {
+                name: getattr(tokenizer, name, None) for name in ("chat_template", "eos_token_id")
+            }
+            specials = getattr(tokenizer, "special_tokens_map", {})
+            served["special_tokens"] = dict.fromkeys(("bos_token", "eos_token"), "") | specials
+            earlier = list(self._tokenizers.items())[1 - _REMEMBERED :]
+            self._tokenizers = dict(earlier) | {key: (_described(tokenizer), served)}
+        return self._tokenizers[key]
+
+    def _served_generation(self, folder: Path) -> Settings:
+        """Have vLLM's own code read the folder, so that the flags which override it count."""
+        model_config = copy.copy(self._model_config)
+        model_config.model = str(folder)
+        fields = model_config.try_get_generation_config()
+        stops = {key: fields[key] for key in fields.keys() & {"eos_token_id"}}
+        return {"generation": stops, "sampling": model_config.get_diff_sampling_param()}
 
     def _generation(self, folder: Path, config: Any, tokenizer: Settings) -> Settings:
         path = folder / "generation_config.json"
@@ -145,6 +185,7 @@ class Fit:
         stops = {*(stops if isinstance(stops, list) else [stops]), tokenizer.get("eos_token_id")}
         sampling = _SAMPLING if self._model_config.generation_config == "auto" else {}
         found = {key: given.get(key) for key, plain in sampling.items() if given.get(key) != plain}
+        found["suppress_tokens"] = given.get("suppress_tokens")
         return found | {"eos_token_id": sorted(stops - {None})}
 
 

@@ -2,12 +2,19 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import lru_cache, partial
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+from fastreload.checkpoint.files import locate
 from fastreload.engine import internals, sharing, switch
-from fastreload.reports import Footprint
+from fastreload.engine.views import Overlay, View
+from fastreload.reports import Footprint, Served
 from fastreload.turns.turn import Turn
+
+#: How many views are kept. One takes about a millisecond to make again.
+_VIEWS = 64
 
 #: The configuration that this process made last. vLLM gives its endpoint plugins none.
 _vllm_config: Any = None
@@ -48,7 +55,11 @@ class Frontend:
         #: This API server's number, how many there are, and a secret that only they share.
         self.number, self.count = sharing.api_servers(self._vllm_config)
         self.secret = sharing.secret(self._vllm_config)
-        self._address = _address(server_args)
+        self._address, self._own_source = _address(server_args), server_args.model
+        #: When the configuration was read, in seconds since the epoch. The load came later.
+        self.started_at: float = model_config._fastreload_time
+        self._view = lru_cache(_VIEWS)(partial(View, app_state))
+        self._first_fields = engine_client.input_processor.generation_config_fields
         #: Gives the path by which vLLM chooses a call's route, which leaves `--root-path` out.
         self.route_path: Callable[[Any], str] = internals.get_route_path
         #: Tells whether a request's headers carry the API key. It is `None` if there is no key.
@@ -70,14 +81,43 @@ class Frontend:
         """Carry on the turn in which the server has started. It raises if that strands another."""
         return sharing.take_over(self._vllm_config, self.options, self._address, footprints)
 
-    def may_serve(self, model: str | None) -> bool:
-        """Whether vLLM takes a request for this model, or may find an adapter of that name."""
+    def is_own(self, model: str | None) -> bool:
+        """Whether a request for this model is one for the server's own, or for an adapter of it."""
+        openai_serving_models = self._app_state.openai_serving_models
+        is_adapter = model in openai_serving_models.lora_requests
+        return not model or is_adapter or bool(openai_serving_models.is_base_model(model))
+
+    @property
+    def takes_any_name(self) -> bool:
+        """Whether vLLM serves a model that it does not know, or looks for such an adapter."""
         openai_serving_models, envs = self._app_state.openai_serving_models, internals.envs
         resolves = envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING and openai_serving_models.lora_resolvers
-        if not model or resolves or envs.VLLM_SKIP_MODEL_NAME_VALIDATION:
-            return True
-        is_adapter = model in openai_serving_models.lora_requests
-        return is_adapter or bool(openai_serving_models.is_base_model(model))
+        return bool(resolves or envs.VLLM_SKIP_MODEL_NAME_VALIDATION)
+
+    def source_of(self, name: str) -> str | None:
+        """Return the path or Hub id that the options give for a name, or the server's own."""
+        return (
+            self._own_source if name == self.model_name else (self.options.models or {}).get(name)
+        )
+
+    def place_of(self, source: str, *, asks_hub: bool = False) -> Path:
+        """Return the folder that a path or a Hub id leads to. It may download, and so block."""
+        model_config, load_config = self._vllm_config.model_config, self._vllm_config.load_config
+        revision = model_config.revision if source == self._own_source else None
+        # vLLM's revision also carries the commit that it led to at start-up.
+        revision = str(revision) if revision and asks_hub else revision
+        return locate(source, revision, load_config.download_dir, with_settings=True).path.resolve()
+
+    def serve_as(self, scope: Any, served: Served, *, runs_model: bool) -> None:
+        """Have a call's route find the names and settings of these weights."""
+        view = self._view(tuple(served["names"]), served["settings"], served["digest"])
+        if runs_model:
+            view.enter_engine(self._first_fields)
+        scope["app"] = Overlay(scope["app"], state=view.state)
+
+    @property
+    def own_names(self) -> list[str]:
+        return [each.name for each in self._app_state.openai_serving_models.base_model_paths]
 
     def background_tasks(self, path: str) -> set[asyncio.Task[None]]:
         """Return the work that goes on after calls on this path have been answered."""

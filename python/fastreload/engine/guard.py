@@ -26,7 +26,7 @@ OBSERVE = "_fastreload_observe"
 _WRITERS = (
     *("fastreload_reload", "_fastreload_update", "_fastreload_wake", "reload_weights"),
     *("start_weight_update", "start_draft_weight_update", "update_weights", "finish_weight_update"),
-    *("_fastreload_roll_out", "_fastreload_batch"),
+    *("_fastreload_roll_out", "_fastreload_switch", "_fastreload_batch"),
 )
 #: The memory that each of vLLM's own worker methods would touch. vLLM checks for none of it.
 _TOUCHED = dict.fromkeys(NEED_WEIGHTS.split(), frozenset({WEIGHTS}))
@@ -126,7 +126,7 @@ def collective_rpc(stock: Stock, core: Any, method: Any, *args: Any, **kwargs: A
             return stock(core, method, *args, **kwargs)
         finally:
             if not (method == "_fastreload_batch" and core.is_scheduler_paused()):
-                caches.follow_weights(core)
+                caches.follow_weights(core, keeps_blocks=method == "_fastreload_switch")
                 _follow_weights(core)
                 _follow_statuses(core.model_executor)
 
@@ -140,11 +140,7 @@ def collective_rpc(stock: Stock, core: Any, method: Any, *args: Any, **kwargs: A
     if isinstance(method, str) and method in _TOUCHED and _is_ours(core.model_executor):
         for tag in sorted(_TOUCHED[method] & core.model_executor.sleeping_tags):
             raise WakeError(f"{method} needs memory that is asleep ({tag}); wake the engine first.")
-    replies = stock(core, method, *args, **kwargs)
-    if method == "_fastreload_check_roll_out":
-        # The workers count a checkpoint that they refuse.
-        _follow_statuses(core.model_executor)
-    return replies
+    return stock(core, method, *args, **kwargs)
 
 
 async def every_reply(
@@ -176,7 +172,8 @@ def _observe(core: Any, timeout: Any, args: tuple[bool], kwargs: Any = None) -> 
     return Sighting(
         is_paused=core.is_scheduler_paused(),
         is_draining=bool(_draining(core)),
-        has_requests=bool(core.scheduler.running),
+        has_requests=bool(core.scheduler.requests),
+        is_running=bool(core.scheduler.running),
         pid=os.getpid(),
         tags=sorted(model_executor.sleeping_tags),
         ranks=vars(model_executor)[_STATUSES],

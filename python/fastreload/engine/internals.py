@@ -69,6 +69,7 @@ IMPORTS = {
     "vllm.v1.attention.backend": "AttentionBackend AttentionImpl AttentionMetadataBuilder",
     "vllm.v1.attention.backends.mla.cpu_mla": "CPUMLABackend",
     "vllm.v1.kv_cache_interface": "KVCacheLayout",
+    "vllm.v1.simple_kv_offload": "cuda_mem_ops disk_backend",
     "vllm.v1.worker.cpu": "shm",
 }
 #: The module and the name that an older release has in place of one above.
@@ -136,6 +137,8 @@ ATTRIBUTES = {
     "SleepModeBackendFactory": "register_backend",
     "UnquantizedFusedMoEMethod": "forward_native is_monolithic",
     "UnquantizedMoeBackend": "OOT",
+    "cuda_mem_ops": "_batch_memcpy",
+    "disk_backend": "pin_tensor",
     "linear": "_POSSIBLE_FP8_BLOCK_KERNELS",
     "moe_config": "activation has_bias",
     "registry": "_run_in_subprocess",
@@ -160,7 +163,7 @@ ATTRIBUTES = {
     "served_model_name sleep_mode_backend sleep_preserve_parameter_names use_mla "
     "word_embeddings_untied_by_checkpoint code_revision config_format generation_config "
     "hf_config_path hf_overrides runner_type skip_tokenizer_init tokenizer tokenizer_mode "
-    "trust_remote_code",
+    "get_diff_sampling_param trust_remote_code try_get_generation_config",
     "offload_config": "prefetch uva",
     "prefetch": "offload_group_size",
     "uva": "cpu_offload_gb",
@@ -199,11 +202,13 @@ ATTRIBUTES = {
     # In a caller, and in an API server.
     "llm": "llm_engine?",
     "client": "call_utility_all_async",
-    "engine_client": "collective_rpc errored is_sleeping reset_encoder_cache reset_prefix_cache "
-    "sleep vllm_config wake_up",
-    "server_args": "api_key host port ssl_keyfile uds",
-    "app_state": "openai_serving_models openai_serving_responses?",
-    "openai_serving_models": "is_base_model lora_requests lora_resolvers",
+    "engine_client": "collective_rpc errored input_processor is_sleeping renderer "
+    "reset_encoder_cache reset_prefix_cache sleep vllm_config wake_up",
+    "input_processor": "generation_config_fields renderer",
+    "renderer": "tokenizer",
+    "server_args": "api_key fingerprint_mode host model port ssl_keyfile uds",
+    "app_state": "_state args engine_client openai_serving_models openai_serving_responses?",
+    "openai_serving_models": "base_model_paths is_base_model lora_requests lora_resolvers",
     "openai_serving_responses": "background_tasks",
 }
 

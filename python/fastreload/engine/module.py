@@ -61,7 +61,7 @@ class _Module:
             model_config,
             _settings_folder(self.origin),
             dtype=getattr(worker.model_config, "_fastreload_dtype", "auto"),
-            has_text=has_text and model_config.tokenizer == model_config.model,
+            has_text=has_text,
         )
         # What comes later, as the KV cache does, wakes under another tag.
         self._others = [(table, name) for table, name, t in held_tensors(self._model) if t.numel()]
@@ -84,8 +84,11 @@ class _Module:
             }
         return found
 
-    def check_fit(self, place: Path) -> None:
-        self._fit.check(place)
+    def check_fit(self, place: Path, is_served: bool = False) -> None:
+        self._fit.check(place, is_served=is_served)
+
+    def served_settings(self, *, are_live: bool) -> dict[str, Any]:
+        return self._fit.served_settings(are_live=are_live)
 
     def spared(self) -> set[str]:
         worker, blocks = self._worker, _pooled_blocks(self._worker)

@@ -29,9 +29,9 @@ class Effect(Enum):
 
 _READING_METHODS = ("GET", "HEAD", "OPTIONS")
 #: These neither run the model nor change anything but the caller's own requests.
-_HARMLESS = {"/ping", "/tokenize", "/detokenize", "/is_scaling_elastic_ep"}
-_HARMLESS |= {"/inference/v1/abort_requests"}
-_HARMLESS_ENDS = ("/render", "/derender", "/count_tokens", "/cancel")
+_HARMLESS = {"/ping", "/is_scaling_elastic_ep", "/inference/v1/abort_requests"}
+#: These need a model's tokenizer or its template, and none of its weights.
+_TEXT_ENDS = ("/tokenize", "/detokenize", "/render", "/derender", "/count_tokens")
 _SETTINGS = {
     *("/reset_prefix_cache", "/reset_mm_cache", "/reset_encoder_cache", "/update_weight_version"),
     *("/start_profile", "/stop_profile", "/v1/unload_lora_adapter", "/v1/fault_tolerance/apply"),
@@ -43,6 +43,9 @@ _CONTROLS = {
     *("/start_weight_update", "/start_draft_weight_update", "/finish_weight_update"),
     *("/checkpoint/prepare", "/checkpoint/restore", "/v1/load_lora_adapter", "/adapters"),
 }
+#: These can write weights that no checkpoint holds.
+_WRITES = {"/collective_rpc", "/weight_checker", "/update_weights", "/finish_weight_update"}
+_WRITES |= {"/start_weight_update", "/start_draft_weight_update"}
 _QUERIES = ("fastreload_status", "fastreload_prefetch")
 #: These move memory behind the back of the scheduler, and of the queue for the device.
 _BYPASSES = ("sleep", "wake_up", "discard", "_fastreload_wake")
@@ -65,11 +68,16 @@ def effect_of(method: str | None, path: str) -> Effect | None:
         return None
     if path in _SETTINGS or path.startswith("/adapters/"):
         return Effect.SETTING
-    if path in _HARMLESS or path.endswith(_HARMLESS_ENDS):
+    if path in _HARMLESS or path.endswith(("/cancel", *_TEXT_ENDS)):
         return None
     if path in ("/sleep", "/wake_up"):
         return Effect.SLEEP if path == "/sleep" else Effect.WAKE
     return Effect.CONTROL if path in _CONTROLS else Effect.INFERENCE
+
+
+def is_text(method: str | None, path: str) -> bool:
+    """Whether the call names a model, and only turns its text into tokens or back."""
+    return method == "POST" and path.endswith(_TEXT_ENDS)
 
 
 def mode_of(path: str, query: bytes) -> str:
@@ -93,7 +101,8 @@ async def model_in(scope: Scope, body: bytes) -> str | None:
 
 def checks_model(route: Any) -> bool:
     """Whether the route answers an unknown model with 404. That of another plugin may not."""
-    return hasattr(route, "methods") and route.endpoint.__module__.startswith("vllm.")
+    is_vllms = hasattr(route, "methods") and route.endpoint.__module__.startswith("vllm.")
+    return is_vllms and route.path != "/invocations"
 
 
 def is_malformed(route: Any, scope: Scope, body: bytes) -> bool:
@@ -113,6 +122,8 @@ def objection(path: str, query: bytes, body: bytes, options: Options) -> str | N
         return (
             "A prepared engine keeps its weights on the GPU and cannot sleep, so it takes no turns."
         )
+    if options.has_models and path in _WRITES and not is_query(path, body):
+        return "A server with many checkpoints takes no other weights, which a switch would lose."
     if _worker_method(path, body) in _BYPASSES:
         return "The engine would not know of that worker call; use /sleep and /wake_up instead."
     if path == "/sleep":

@@ -13,8 +13,10 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from fastreload.checkpoint.files import locate
-from fastreload.engine import internals
+from fastreload.engine import caches, internals, processes
 from fastreload.errors import Error, WakeError
 from fastreload.options import LOAD_FORMAT, Options, Restore
 from fastreload.reports import Footprint
@@ -37,6 +39,9 @@ def begin(vllm_config: Any, options: Options, *, is_headless: bool) -> None:
     """Call it in each of a server's processes before an engine starts."""
     global _first_turn
     _check(vllm_config, options, is_headless)
+    # A wrong path then fails at once, and a download takes no turn.
+    for model in (options.models or {}).values():
+        locate(model, download_dir=vllm_config.load_config.download_dir, with_settings=True)
     if not options.take_turns:
         return
     if _is_spawned_api_server(vllm_config):
@@ -48,7 +53,7 @@ def begin(vllm_config: Any, options: Options, *, is_headless: bool) -> None:
         _first_turn.say(starting=True)
         _first_turn.step_or_raise(False)
         threading.Thread(
-            target=_keep, args=(_first_turn,), name="fastreload-turn", daemon=True
+            target=_keep, args=(_first_turn, options), name="fastreload-turn", daemon=True
         ).start()
     # It travels to the workers with the configuration.
     vllm_config.model_config._fastreload_turn = _first_turn.path(Link.EXISTS), _first_turn.ticket
@@ -144,9 +149,9 @@ def _download(vllm_config: Any) -> None:
             locate(model_config.model, model_config.revision, load_config.download_dir)
 
 
-def _keep(turn: Turn) -> None:
+def _keep(turn: Turn, options: Options) -> None:
     """Queue once a worker asks, and keep the turn until the server's owner has taken over."""
-    is_needed, told = False, ""
+    is_needed, told, watchdog = False, "", _Watchdog(options.patience)
     with closing(turn):
         while all(
             entry.ticket.server != turn.ticket.server
@@ -157,7 +162,28 @@ def _keep(turn: Turn) -> None:
             why = queue.problem or (queue.first and f"It is behind {queue.first}.")
             if is_needed and why and why != told:
                 logger.info("fastreload: waiting for a turn to start. %s", told := why)
+            watchdog.look(is_blocking=queue.is_holding and queue.is_wanted)
             time.sleep(_POLL_SECONDS)
+
+
+class _Watchdog:
+    """Ends a start-up that keeps others from the device, and neither computes nor uses the disk."""
+
+    def __init__(self, patience: float) -> None:
+        self._patience, self._since, self._work = patience, time.monotonic(), 0.0
+
+    def look(self, *, is_blocking: bool) -> None:
+        now = time.monotonic()
+        if is_blocking and now < self._since + self._patience / 2:
+            return
+        children = psutil.Process().children(recursive=True) if is_blocking else []
+        work = processes.cpu_seconds(children) + processes.disk_bytes(children) / 1e6
+        # Threads that only wait still take a little time.
+        if not is_blocking or abs(work - self._work) > self._patience / 10:
+            self._since, self._work = now, work
+        elif now >= self._since + self._patience:
+            logger.error("fastreload ends the engine, which is stuck in its start-up.")
+            processes.kill(children)
 
 
 def _check_newcomer(folder: Path, own: Ticket) -> None:
@@ -197,6 +223,19 @@ def _check(vllm_config: Any, options: Options, is_headless: bool) -> None:
     for is_wrong, need in (
         (not vllm_config.model_config.enable_sleep_mode, "--enable-sleep-mode"),
         (options.restore is not Restore.ALL, 'restore="all", so that no sleep loses an update'),
+        (
+            options.has_models and options.start_from,
+            "no start_from, whose weights a switch would lose",
+        ),
+        (
+            options.has_models and not all(caches.connectors(vllm_config).values()),
+            "a KV connector that tells one checkpoint's blocks from another's, or none",
+        ),
+        (
+            options.has_models and (is_split or is_headless),
+            "one server for all engines, and no external or hybrid load balancing",
+        ),
+        (options.models_dir and not options.models_dir.is_dir(), "a models_dir that exists"),
         (is_foreign, "vLLM's Python HTTP server, and neither its Rust frontend nor gRPC"),
         (
             is_split and (options.take_turns or vllm_config.model_config.is_moe),
@@ -206,9 +245,9 @@ def _check(vllm_config: Any, options: Options, is_headless: bool) -> None:
         (options.take_turns and has_ray, "an executor other than Ray, which picks the devices"),
     ):
         if is_wrong:
-            raise WakeError(
-                f"{'take_turns' if options.take_turns else 'idle_seconds'} needs {need}."
-            )
+            keys = ("take_turns", "models", "models_dir", "idle_seconds")
+            given = " with ".join(key for key in keys if getattr(options, key))
+            raise WakeError(f"{given} needs {need}.")
 
 
 def _is_spawned_api_server(vllm_config: Any) -> bool:

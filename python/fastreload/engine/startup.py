@@ -6,6 +6,7 @@
 import inspect
 import logging
 import os
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import version
@@ -26,6 +27,7 @@ def create_engine_config(stock: Callable[..., Any], *args: Any, **kwargs: Any) -
     switch.choose_options(vllm_config, os.environ, is_server=is_server)
     # The workers check that a link still leads where the configuration was read.
     vllm_config.model_config._fastreload_place = os.path.realpath(vllm_config.model_config.model)
+    vllm_config.model_config._fastreload_time = time.time()
     # vLLM keeps only the type that this resolves to for the first checkpoint.
     vllm_config.model_config._fastreload_dtype = given["self"].dtype
     frontend.remember(vllm_config)
@@ -39,15 +41,15 @@ def create_core(
     stock: Callable[..., None], core: Any, vllm_config: Any, *args: Any, **kwargs: Any
 ) -> None:
     # Asked first, since a worker in this process takes the options out of the configuration.
-    has_opted_in = switch.has_opted_in(vllm_config)
-    if switch.options_of(vllm_config).take_turns:
+    has_opted_in, options = switch.has_opted_in(vllm_config), switch.options_of(vllm_config)
+    if options.take_turns:
         sharing.end_with_parent()
     stock(core, vllm_config, *args, **kwargs)
     if has_opted_in:
         internals.check(core=core)
         if isinstance(core, internals.DPEngineCoreProc):
             internals.check(core_in_step=core)
-        caches.begin(core)
+        caches.begin(core, has_models=options.has_models)
 
 
 def check_config(vllm_config: Any) -> None:

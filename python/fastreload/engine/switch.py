@@ -24,7 +24,7 @@ logger = logging.getLogger("vllm.fastreload")
 #: Beside another load format, ours lie under this key of its options until a worker takes them.
 _CARRIED = "fastreload"
 #: To ignore one of these would serve other weights, or take a device that another server holds.
-_BINDING = ("start_from", "take_turns")
+_BINDING = ("start_from", "take_turns", "models", "models_dir")
 
 
 def choose_options(vllm_config: Any, environment: Mapping[str, str], *, is_server: bool) -> None:
@@ -48,6 +48,8 @@ def choose_options(vllm_config: Any, environment: Mapping[str, str], *, is_serve
             "take_turns is for `vllm serve`, and this engine would take its devices out of turn; "
             f"leave the option out, or set {options.variable('take_turns')}=0 for this program."
         )
+    if chosen.has_models and not is_server:
+        raise ValueError("models and models_dir are for `vllm serve`; unset them for this program.")
     if chosen.idle_seconds and not is_server:
         logger.warning("idle_seconds is for `vllm serve`, so this engine will not idle.")
         _ours(vllm_config.load_config)["idle_seconds"] = None

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum
 
-from fastreload.server.calls import Call, Reason, Weights
+from fastreload.server.calls import Call, Kind, Reason, Weights
 
 
 class Cause(Enum):
@@ -16,6 +16,10 @@ class Cause(Enum):
     TURN = "turn"
     RELOAD = "reload"
     SWITCH = "switch"
+
+
+def cause_of(order: Call) -> Cause:
+    return Cause.RELOAD if order.kind is Kind.RELOAD else Cause.OPERATOR
 
 
 # Answers to callers, which take no time.

@@ -14,6 +14,9 @@ class Kind(Enum):
     RETRY = auto()
     #: One of vLLM's routes that needs the weights, or that may pause or resume the engines.
     CONTROL = auto()
+    #: To be told a model's settings, or the names of all. The desk answers these by itself.
+    TEXT = auto()
+    NAMES = auto()
     # An operator's orders, which are carried out one at a time.
     SLEEP = auto()
     WAKE = auto()
@@ -39,6 +42,8 @@ class Weights:
     place: str
     #: It changes with any of the checkpoint's files.
     stamp: str = ""
+    #: As JSON, those of its settings that are not the ones that the server has started with.
+    settings: str = field(default="{}", compare=False)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ It lies inside vLLM's own middleware, so what that refuses for want of the key n
 
 import asyncio
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from http import HTTPStatus
 from typing import Any
 
@@ -29,6 +29,7 @@ _ERRORS = {
     HTTPStatus.BAD_REQUEST: ("BadRequestError", {}),
     HTTPStatus.UNAUTHORIZED: ("AuthenticationError", {}),
     HTTPStatus.FORBIDDEN: ("PermissionDeniedError", {}),
+    HTTPStatus.NOT_FOUND: ("NotFoundError", {}),
     HTTPStatus.SERVICE_UNAVAILABLE: ("ServiceUnavailableError", {"Retry-After": "5"}),
 }
 _KINDS = {Effect.CONTROL: Kind.CONTROL, Effect.SLEEP: Kind.SLEEP, Effect.WAKE: Kind.WAKE}
@@ -62,50 +63,70 @@ class Gate:
         effect = routes.effect_of(scope.get("method"), path)
         # Our own routes go to the desk by themselves.
         effect = Effect.SETTING if effect and path.startswith(PREFIX) else effect
-        is_request = effect is Effect.INFERENCE
-        if not effect or (is_request and not desk) or not (route := self._route(scope, path)):
+        is_request, is_text = effect is Effect.INFERENCE, routes.is_text(scope.get("method"), path)
+        is_listing = frontend.options.has_models and path == "/v1/models"
+        if is_listing and desk and (answer := await desk.ask(Call(Kind.NAMES)))["ok"]:
+            frontend.serve_as(scope, answer["served"], runs_model=False)
+        is_watched = (desk and (effect or is_text)) or (effect and not is_request)
+        if not (is_watched and (route := self._route(scope, path))):
             return await self._app(scope, receive, send)
-        denial = access.denial(scope, frontend.has_key, changes_state=not is_request)
+        denial = effect and access.denial(scope, frontend.has_key, changes_state=not is_request)
         if denial and (frontend.options.is_automatic or not is_request):
             if desk:
                 await desk.query("count denial")
+            if desk and path == f"{PREFIX}/reload":
+                await desk.query("count refused reload")
             return await refuse(*denial, scope, receive, send)
         if effect is Effect.SETTING:
             return await self._app(scope, receive, send)
 
         # A client that is slow to send its request must not hold the device meanwhile.
         inbox = await Inbox.filled(receive)
-        query, body = scope["query_string"], inbox.body
-        if is_request:
-            call = await _request(scope, route, body, frontend, desk)
+        query, body, call = scope["query_string"], inbox.body, None
+        if not effect or is_request:
+            call = desk and await _request(
+                Kind.REQUEST if effect else Kind.TEXT, scope, route, body, frontend, desk
+            )
         elif text := routes.objection(path, query, body, frontend.options):
             return await refuse(HTTPStatus.BAD_REQUEST, text, scope, inbox.receive, send)
         elif not routes.is_query(path, body):
             call = Call(_KINDS[effect], mode=routes.mode_of(path, query), is_vllms=True)
-        else:
-            call = None
         if not (desk and call):
             return await self._app(scope, inbox.receive, send)
-        return await asyncio.shield(self._serve(call, scope, inbox, send, frontend, desk))
+        # A call that was let in counts until it has ended, so it is never cancelled.
+        return await asyncio.shield(self._admit(call, route, scope, inbox, send))
 
-    async def _serve(
-        self, call: Call, scope: Scope, inbox: "Inbox", send: Send, frontend: Frontend, desk: Desk
+    async def _admit(
+        self, call: Call, route: Any, scope: Scope, inbox: "Inbox", send: Send
     ) -> None:
-        """It is never cancelled, since a call that was let in counts until it has ended."""
-        is_request, path = call.kind is Kind.REQUEST, frontend.route_path(scope)
+        frontend, desk = self._entrance.frontend, self._entrance.desk
+        assert frontend and desk
         answer = asyncio.ensure_future(desk.ask(call))
         # As in vLLM, an operator's call is carried out even if its client hangs up.
-        if is_request and await inbox.hangs_up_before(answer):
+        if call.kind is Kind.REQUEST and await inbox.hangs_up_before(answer):
             await desk.leave(call.id, False)
             # The desk may have let it in meanwhile, or have heard of it only now.
             return await desk.leave(call.id, False) if (await answer)["ok"] else None
-        if not (report := await answer)["ok"]:
+        report = await answer
+        needs_name = frontend.options.has_models or routes.checks_model(route)
+        is_unknown = report.get("code") == HTTPStatus.NOT_FOUND
+        if is_unknown and (frontend.takes_any_name or not needs_name):
+            return await self._admit(replace(call, model=None), route, scope, inbox, send)
+        if not report["ok"]:
             inbox.close()
             return await refuse(_code(report), str(report["error"]), scope, inbox.receive, send)
+        if call.kind is Kind.TEXT:
+            frontend.serve_as(scope, report["served"], runs_model=False)
+            return await self._app(scope, inbox.receive, send)
         # An operator's next call is to find the state that this one has left.
-        outbox = Outbox(send, is_held=not is_request)
+        outbox, path = (
+            Outbox(send, is_held=call.kind is not Kind.REQUEST),
+            frontend.route_path(scope),
+        )
         earlier = frontend.background_tasks(path)
         try:
+            if call.kind is Kind.REQUEST:
+                frontend.serve_as(scope, report["served"], runs_model=True)
             await self._app(scope, inbox.receive, send if scope["type"] != "http" else outbox.send)
             if later := frontend.background_tasks(path) - earlier:
                 await asyncio.wait(later)
@@ -128,14 +149,15 @@ class Gate:
 
 
 async def _request(
-    scope: Scope, route: Any, body: bytes, frontend: Frontend, desk: Desk | None
+    kind: Kind, scope: Scope, route: Any, body: bytes, frontend: Frontend, desk: Desk
 ) -> Call | None:
     """Return `None` for a request that vLLM is sure to refuse, which must wake nothing."""
-    if not (desk and frontend.options.is_automatic) or desk.is_serving:
-        return Call(Kind.REQUEST)
+    if not frontend.options.has_models and desk.is_serving(None):
+        return Call(kind)
     model = await routes.model_in(scope, body)
-    is_unknown = routes.checks_model(route) and not frontend.may_serve(model)
-    return None if is_unknown or routes.is_malformed(route, scope, body) else Call(Kind.REQUEST)
+    model = None if frontend.is_own(model) else model
+    is_refused = not desk.is_serving(model) and routes.is_malformed(route, scope, body)
+    return None if is_refused else Call(kind, model=model)
 
 
 class Inbox:
@@ -161,7 +183,7 @@ class Inbox:
         """Wait until the answer has come or the client has gone, and return which."""
         if _is_goodbye(self._messages[-1]):
             return True
-        self._next = asyncio.ensure_future(self._receive())
+        self._next = self._next or asyncio.ensure_future(self._receive())
         await asyncio.wait([answer, self._next], return_when=asyncio.FIRST_COMPLETED)
         return self._next.done() and _is_goodbye(self._next.result())
 
@@ -217,5 +239,6 @@ async def refuse(
     if scope["type"] == "websocket":
         return await send({"type": "websocket.close", "code": _TRY_AGAIN})
     kind, headers = _ERRORS[status]
-    body = {"error": {"message": message, "type": kind, "param": None, "code": status}}
+    param = "model" if status is HTTPStatus.NOT_FOUND else None
+    body = {"error": {"message": message, "type": kind, "param": param, "code": status}}
     await JSONResponse(body, status, headers)(scope, receive, send)

@@ -71,10 +71,11 @@ class Host:
 class Link:
     """The `Desk` of every other API server."""
 
-    is_serving = False
-
     def __init__(self, secret: str) -> None:
         self._secret, self._unused_tls = secret, ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+    def is_serving(self, model: str | None) -> bool:
+        return False
 
     async def arrive(self) -> None:
         """Wait for the first API server. If that fails to start, vLLM ends the others."""

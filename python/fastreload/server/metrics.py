@@ -107,11 +107,19 @@ class Metrics(Collector):
         )
         if served := server["live"]["name"]:
             live.add_metric([*model, served], 1)
-        yield from (states, waits, live)
+        wanted = GaugeMetricFamily(
+            "fastreload_waiting_for",
+            "Requests that wait for a checkpoint.",
+            labels=[_MODEL, "name"],
+        )
+        for checkpoint, count in server["waiting_for"].items():
+            wanted.add_metric([*model, checkpoint], count)
+        yield from (states, waits, live, wanted)
         gauge, total = GaugeMetricFamily, CounterMetricFamily
         for family, name, text, value in (
             (gauge, "waiting_requests", "Requests that wait to be let in.", server["waiting"]),
             (gauge, "holds_turn", "1 while it has its turn.", server["turn"] == "holding"),
+            (total, "switches", "Switches between checkpoints.", server["switches"]),
             (total, "turns", "Turns that it has had.", server["turns"]),
             (total, "turn_wait_seconds", "Time spent in the queue.", server["turn_wait_seconds"]),
         ):

@@ -12,9 +12,10 @@ from fastreload.options import Options
 from fastreload.reports import Report
 from fastreload.server import actions as do
 from fastreload.server import policy, report
-from fastreload.server.calls import Call, Weights
+from fastreload.server.calls import Call, Kind, Weights
 from fastreload.server.engines import Engines, EngineStatus
-from fastreload.server.status import Done, Event, Left, Polled, Status, after_action, after_event
+from fastreload.server.events import Done, Event, Left, Polled, after_action, after_event
+from fastreload.server.status import Status
 from fastreload.turns.turn import Queue, Turn
 
 logger = logging.getLogger("vllm.fastreload")
@@ -92,7 +93,7 @@ class Owner:
         match action:
             case do.Admit(calls):
                 for call in calls:
-                    self._answer(call.id, Report(ok=True))
+                    self._answer(call.id, report.of_admission(self.status, call))
             case do.Refuse(calls, _, text):
                 for call in calls:
                     self._answer(call.id, Report(ok=False, error=text))
@@ -113,7 +114,7 @@ class Owner:
     async def _poll(self, wants_turn: bool, status: Status) -> None:
         now, engines = self._loop.time(), self._engines
         details = self._turn.ticket.details | report.details(status, self.counts, now)
-        is_waiting_long = status.doing and now > status.progress_at + policy.ANSWER_SECONDS
+        is_waiting_long = status.is_slow(now)
 
         def poll() -> Polled:
             self._turn.say(footprints=status.engines.footprints, details=details)
@@ -153,8 +154,8 @@ class Owner:
                 await engines.sleep(was, level, may_fall_back=may_fall_back)
             case do.Wake():
                 return await engines.wake()
-            case do.Load(weights=Weights() as weights):
-                return await engines.load(weights)
+            case do.Load(weights=Weights() as weights, order=order):
+                return await engines.load(weights, is_switch=not order or order.kind is Kind.WAKE)
             case do.Forward(order=Call(id=call_id)):
                 ending = self._forwarded[call_id] = self._loop.create_future()
                 self._answer(call_id, Report(ok=True))

@@ -6,10 +6,9 @@ from typing import Any
 
 from fastreload.client.steps import merged
 from fastreload.errors import WakeError, sentence
-from fastreload.reports import Live, Report, ServerReport
+from fastreload.reports import Live, Report, Served, ServerReport
 from fastreload.server import actions as do
-from fastreload.server import policy
-from fastreload.server.calls import Call, Kind
+from fastreload.server.calls import Call, Kind, Weights
 from fastreload.server.engines import State
 from fastreload.server.status import Place, Status, Wanted
 
@@ -31,10 +30,12 @@ class Counts:
         self.turns, self.turn_wait_seconds, self.refused_reloads = 1, 0.0, 0
         #: The state, and the cause of the change to it, as the log has them.
         self.logged = State.SERVING, do.Cause.START
+        self.switches = 0
         self._has_slept = False
         self._queued_at: float | None = None
 
     def note_action(self, action: do.Action, now: float) -> None:
+        self.switches += isinstance(action, do.Load) and not action.order
         calls = action.calls if isinstance(action, do.Admit | do.Refuse) else ()
         for call in (call for call in calls if call.kind in (Kind.REQUEST, Kind.CONTROL)):
             if isinstance(action, do.Refuse):
@@ -56,7 +57,7 @@ class Counts:
             self.turns += 1
             self.turn_wait_seconds += now - self._queued_at
         self._queued_at = (self._queued_at or now) if status.place is Place.WAITING else None
-        if (found := policy.state_of(status, now))[0] is not self.logged[0]:
+        if (found := status.state(now))[0] is not self.logged[0]:
             change = (self.logged[0].value, found[0].value, found[1].value)
             logger.info("fastreload: %s -> %s (%s).", *change)
             self.logged = found
@@ -67,20 +68,34 @@ def of_error(error: Exception) -> Report:
     return workers | Report(ok=False, error=sentence(error))
 
 
+def of_admission(status: Status, call: Call) -> Report:
+    """Tell the gate how to answer for the weights that are live."""
+    digest = status.engines.digest if status.options.has_models else ""
+    return served(call, status.live, digest)
+
+
+def served(call: Call, weights: Weights | None, digest: str = "") -> Report:
+    names, settings = [call.model] if call.model else [], weights.settings if weights else "{}"
+    return Report(ok=True, served=Served(names=names, settings=settings, digest=digest))
+
+
 def of_server(status: Status, counts: Counts, now: float) -> ServerReport:
     options, engines, fault = status.options, status.engines, status.fault
-    failure, is_shared = policy.failure(status, now), options.take_turns
+    failure, is_shared = status.why_unhealthy(now), options.take_turns
     until = "request" if status.wanted is Wanted.ASLEEP_UNTIL_REQUEST else None
-    name = status.live.name if status.live else None
+    live, waiting = status.live, [call for call in status.waiting if call.kind is not Kind.RETRY]
+    path = live.place if live and options.has_models else engines.path
     return ServerReport(
         model_name=counts.model_name,
-        live=Live(name=name, path=engines.path, digest=engines.digest),
+        live=Live(name=live.name if live else None, path=path, digest=engines.digest),
         cause=counts.logged[1].value,
         healthy=not failure,
         failure=failure or (fault.text if fault else None),
         until="operator" if status.is_held else until,
-        waiting=sum(map(_is_real, status.waiting)),
-        in_flight=len(status.running),
+        waiting=len(waiting),
+        waiting_for=dict(Counter(call.weights.name for call in waiting if call.weights)),
+        switches=counts.switches,
+        in_flight=len(status.requests) + len(status.controls),
         turn=(Place.OUT if status.place is Place.LEAVING else status.place).value
         if is_shared
         else None,
@@ -98,7 +113,7 @@ def of_server(status: Status, counts: Counts, now: float) -> ServerReport:
 
 
 def of_status(status: Status, counts: Counts, now: float) -> Report:
-    server, state = of_server(status, counts, now), policy.state_of(status, now)[0]
+    server, state = of_server(status, counts, now), status.state(now)[0]
     own = Report(asleep=bool(status.engines.tags), state=state.value, server=server)
     return merged(status.engines.ranks) | own
 
@@ -106,11 +121,7 @@ def of_status(status: Status, counts: Counts, now: float) -> Report:
 def details(status: Status, counts: Counts, now: float) -> dict[str, Any]:
     """Return what `fastreload ps` shows, beyond what the queue itself says."""
     server: dict[str, Any] = dict(of_server(status, counts, now))
-    shown = ("live", "healthy", "until", "in_flight", "waiting")
-    state = "stuck" if policy.is_stuck(status, now) else policy.state_of(status, now)[0].value
+    shown = ("live", "healthy", "until", "in_flight", "waiting", "waiting_for")
+    state = "stuck" if status.is_stuck(now) else status.state(now)[0].value
     failure = server["failure"] and server["failure"][:1000]
     return {key: server[key] for key in shown} | {"state": state, "failure": failure}
-
-
-def _is_real(call: Call) -> bool:
-    return call.kind is not Kind.RETRY

@@ -16,6 +16,7 @@ from fastreload.errors import WakeError
 from fastreload.reports import NOT_OPTED_IN, Report
 from fastreload.server import metrics
 from fastreload.server.calls import Call, Kind, Weights
+from fastreload.server.checkpoints import Checkpoints
 from fastreload.server.desk import Desk, FrontDesk, Query
 from fastreload.server.engines import Engines
 from fastreload.server.gate import PREFIX, Entrance, Gate
@@ -28,6 +29,7 @@ class _Nothing(BaseModel, extra="forbid"):
 
 
 class _Reload(_Nothing):
+    model: str | None = None
     mode: Literal["wait", "abort"] = "wait"
 
 
@@ -82,7 +84,7 @@ class Routes:
         return given if isinstance(given, Response) else await self._ask(Call(Kind.WAKE))
 
     async def reload(self, request: Request) -> Response:
-        """Serve what the model's path holds now. It takes ?mode=abort."""
+        """Serve what the model's path holds now. It takes ?mode=abort and ?model=NAME."""
         given = _parameters(request, _Reload)
         # A caller who names a path must not be told that it was loaded.
         if (await request.body()).strip(b"{} \r\n"):
@@ -90,7 +92,9 @@ class Routes:
         if isinstance(given, Response):
             await self._query("count refused reload")
             return given
-        return await self._ask(Call(Kind.RELOAD, mode=given.mode))
+        frontend = self._entrance.frontend
+        model = None if frontend and frontend.is_own(given.model) else given.model
+        return await self._ask(Call(Kind.RELOAD, model=model, mode=given.mode))
 
     async def prefetch(self, request: Request) -> Response:
         """Start reading what the next wake needs into the page cache."""
@@ -134,11 +138,12 @@ class Routes:
             return link
         engines = Engines(frontend)
         first = await engines.look()
+        checkpoints = Checkpoints(frontend, engines) if frontend.options.has_models else None
+        own = Weights(frontend.model_name, first.path)
+        live = await checkpoints.start(first.path) if checkpoints else own
         turn = frontend.take_over_turn(first.footprints)
-        owner = Owner(
-            engines, first, Weights(frontend.model_name, first.path), frontend.options, turn
-        )
-        desk = FrontDesk(owner, engines)
+        owner = Owner(engines, first, live, frontend.options, turn)
+        desk = FrontDesk(owner, engines, checkpoints)
         if frontend.count > 1:
             self._host = Host(desk, frontend.secret, frontend.count - 1, owner.start)
         else:
@@ -148,8 +153,12 @@ class Routes:
 
 def _parameters(request: Request, kind: type[P]) -> P | Response:
     """A caller who has misspelt a parameter must not be told that all went well."""
+    given = request.query_params
     try:
-        return kind.model_validate(dict(request.query_params))
+        # One that is given twice is a list, which no field takes.
+        return kind.model_validate(
+            {k: v if len(given.getlist(k)) < 2 else [] for k, v in given.items()}
+        )
     except ValidationError as error:
         known = ", ".join(f"?{name}" for name in kind.model_fields) or "no parameter"
         problem = f"{error.errors()[0]['loc'][0]!r}: {error.errors()[0]['msg']}"

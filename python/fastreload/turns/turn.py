@@ -155,6 +155,8 @@ class Turn:
             for path in filter(None, (self._place, self.path(Link.HOLDS))):
                 path.unlink(missing_ok=True)
             earlier.close()
+        # The folder may have been emptied, with a holder yet to put its files back.
+        if earlier or not (self.folder / "lock").exists():
             self._calm_at = time.time() + _PUT_BACK_SECONDS
 
     def _write(self) -> None:

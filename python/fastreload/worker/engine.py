@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
 from enum import Enum
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
@@ -70,8 +70,14 @@ class Module(Protocol):
     def buffers(self) -> dict[str, torch.Tensor]:
         """Return those that belong in a checkpoint, and those that kernels derive from weights."""
 
-    def check_fit(self, place: Path) -> None:
-        """Raise unless the settings of the checkpoint there are those that the model runs with."""
+    def check_fit(self, place: Path, is_served: bool = False) -> None:
+        """Raise unless the settings of the checkpoint there are those that the model runs with.
+
+        If it `is_served`, those may differ that an API server can apply.
+        """
+
+    def served_settings(self, *, are_live: bool) -> dict[str, Any]:
+        """Return those of the last check that are not start-up's, and note if they are live."""
 
     def spared(self) -> set[str]:
         """Name the parameters that a level-2 sleep does not discard."""

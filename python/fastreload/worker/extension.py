@@ -7,6 +7,7 @@ from typing import Any
 from fastreload.reports import Report
 from fastreload.worker import queries, reload, update
 from fastreload.worker.controller import Controller
+from fastreload.worker.opening import Purpose
 from fastreload.worker.ranks import Agreed
 
 
@@ -52,20 +53,23 @@ class WorkerExtension:
         except Agreed as error:
             return self._fastreload.recorder.failure(str(error))
 
-    def _fastreload_check_roll_out(self) -> Report:
+    def _fastreload_check_roll_out(self, place: str | None = None) -> Report:
         try:
-            place = reload.check_roll_out(self._fastreload)
+            found = reload.check_roll_out(self._fastreload, place)
         except Agreed as error:
-            self._fastreload.recorder.count_failure("reload", str(error))
             return self._fastreload.recorder.failure(str(error))
-        return self._fastreload.recorder.report(None, Report(place=str(place)))
+        return self._fastreload.recorder.report(None, found)
 
-    def _fastreload_roll_out(self, place: str) -> Report:
+    def _fastreload_roll_out(self, place: str, purpose: Purpose = Purpose.ROLL_OUT) -> Report:
         try:
-            reload.roll_out(self._fastreload, place)
+            reload.roll_out(self._fastreload, place, purpose)
         except Agreed as error:
             return self._fastreload.recorder.failure(str(error))
         return Report(**self._fastreload.recorder.last or {})
+
+    def _fastreload_switch(self, place: str) -> Report:
+        """A roll-out under a name by which the engine's core knows to keep its prefix cache."""
+        return self._fastreload_roll_out(place, Purpose.SWITCH)
 
     def _fastreload_update(self, step: str, caller: list[str], **arguments: Any) -> Report:
         return update.take(self._fastreload, update.Step(step), caller, arguments)

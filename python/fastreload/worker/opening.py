@@ -6,6 +6,7 @@ Every route by which files bring new weights comes through here, before anything
 import re
 import socket
 from collections.abc import Collection
+from enum import Enum, auto
 from pathlib import Path
 
 from fastreload.checkpoint.catalog import Catalog, Entry
@@ -19,6 +20,18 @@ from fastreload.worker.ranks import Agreed, Ranks
 
 #: A table of positions, which has the embedding's shape if there are as many as tokens.
 _POSITIONS = re.compile(r"position|\bwpe\b")
+
+
+class Purpose(Enum):
+    """Why a checkpoint is opened."""
+
+    RELOAD = auto()
+    #: A server applies its chat template, stop tokens and sampling defaults.
+    ROLL_OUT = auto()
+    #: A server will switch to it by name. The switch itself relies on this check, since the server
+    #: sees to it that the files have not changed in between.
+    CHECK_FOR_SWITCH = auto()
+    SWITCH = auto()
 
 
 def find(engine: Engine, model: Model | None, name: Name | None, *, asks_hub: bool = False) -> Path:
@@ -40,14 +53,17 @@ def find(engine: Engine, model: Model | None, name: Name | None, *, asks_hub: bo
     return first if own is None or first.exists() else own
 
 
-def open_checked(engine: Engine, model: Model | None, place: Path) -> Catalog | None:
+def open_checked(
+    engine: Engine, model: Model | None, place: Path, purpose: Purpose = Purpose.RELOAD
+) -> Catalog | None:
     """Open the checkpoint for the model, if this rank has it. This call is collective."""
     ranks = Ranks(engine)
 
     def open_and_check(model: Model) -> Catalog:
         catalog = model.origin.open(place)
-        model.module.check_fit(place)
-        if model.role is Role.TARGET:
+        if purpose is not Purpose.SWITCH:
+            model.module.check_fit(place, purpose is not Purpose.RELOAD)
+        if purpose is not Purpose.SWITCH and model.role is Role.TARGET:
             _check_tied(catalog, engine.tied_shape)
         if catalog.reopened() is not catalog:
             raise CheckpointError(_changed(place))

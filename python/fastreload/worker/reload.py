@@ -9,10 +9,12 @@ from pathlib import Path
 from fastreload.checkpoint.catalog import Catalog
 from fastreload.checkpoint.names import is_draft_name
 from fastreload.errors import WakeError
+from fastreload.reports import Report
 from fastreload.worker import load, opening, transfer, version
 from fastreload.worker.controller import Controller
 from fastreload.worker.engine import Role
 from fastreload.worker.model import Model
+from fastreload.worker.opening import Purpose
 from fastreload.worker.origin import Name
 from fastreload.worker.recorder import Outcome
 from fastreload.worker.state import Valid
@@ -51,32 +53,37 @@ def reload_weights(controller: Controller, path: str | None) -> None:
         outcome.add(_load(controller, *_following(controller, path)))
 
 
-def check_roll_out(controller: Controller) -> Path:
-    """Raise if what the model's path holds now does not fit, and return where that is.
+def check_roll_out(controller: Controller, given: str | None) -> Report:
+    """Raise unless the place that is given, or else what the model's path holds now, fits.
 
     It writes nothing, and needs no memory: a sleeper leaves to the load what only a trace shows.
     """
     controller.begin("check_roll_out")
-    name = _moved(controller, None)
-    place = opening.find(controller.engine, controller.models[0], name, asks_hub=True)
-    _, opened = _following(controller, None, place)
+    target, purpose = controller.models[0], Purpose.CHECK_FOR_SWITCH if given else Purpose.ROLL_OUT
+    name = _moved(controller, given)
+    place = opening.find(controller.engine, target, name, asks_hub=True)
+    _, opened = _following(controller, None, place, purpose)
     check = Validator.check if controller.state.is_mapped else Validator.check_shapes
     pairs = controller.ranks.together(lambda: _checked(controller, opened))
     controller.ranks.each(lambda model: check(model.validator, pairs[model]), pairs)
-    return place
+    return Report(place=str(place), settings=target.module.served_settings(are_live=False))
 
 
-def roll_out(controller: Controller, place: str) -> None:
-    """Load what `check_roll_out` found, into an engine that is paused with an empty KV cache."""
+def roll_out(controller: Controller, place: str, purpose: Purpose) -> None:
+    """Load what `check_roll_out` found into a paused engine. Only a switch keeps the KV cache."""
     controller.begin("roll_out")
     # A sleeper's target is about to be replaced, so only its drafter is worth restoring.
     controller.map_weights()
     controller.try_to_restore(controller.restored - {Role.TARGET})
+    is_switch = purpose is Purpose.SWITCH
     with controller.recorder.recording("reload") as outcome:
         # An engine on another host may have the same checkpoint in another place.
-        is_here = all(controller.ranks.gather(Path(place).exists()))
-        found = _following(controller, None, Path(place) if is_here else None)
-        outcome.add(_load(controller, *found, is_cache_empty=True))
+        is_here = controller.options.has_models or all(
+            controller.ranks.gather(Path(place).exists())
+        )
+        found = _following(controller, None, Path(place) if is_here else None, purpose)
+        outcome.add(_load(controller, *found, is_cache_empty=not is_switch, prepares=not is_switch))
+    controller.models[0].module.served_settings(are_live=True)
 
 
 def reload_by_vllm(controller: Controller, path: str | None, stock: Callable[[], None]) -> None:
@@ -98,7 +105,9 @@ def _load(
     *,
     may_replay: bool = True,
     is_cache_empty: bool = False,
+    prepares: bool = True,
 ) -> Outcome:
+    """Unless it `prepares` a sleep, the sleep does that work. Few switches are followed by one."""
     engine, state = controller.engine, controller.state
     # Where no new weights may come, the same files may still be loaded again.
     of = partial(version.of_checkpoint, must_match=bool(engine.unsalted), may_replay=may_replay)
@@ -112,7 +121,7 @@ def _load(
         model.origin.name = names.get(model.role) or model.origin.name
     if (moved := names.get(Role.TARGET)) and moved != engine.checkpoint():
         engine.set_checkpoint(moved[0])
-    if not state.memory.tags:
+    if prepares and not state.memory.tags:
         # Otherwise it would slow the wake that follows, which begins it too.
         controller.saves.prepare()
     return outcome
@@ -132,16 +141,20 @@ def _open(controller: Controller, names: Names) -> Opened:
 
 
 def _following(
-    controller: Controller, path: str | None, place: Path | None = None
+    controller: Controller,
+    path: str | None,
+    place: Path | None = None,
+    purpose: Purpose = Purpose.RELOAD,
 ) -> tuple[Names, Opened]:
     """Choose and open what `reload_weights` loads. `place` is where the target's name leads."""
     moved, target = _moved(controller, path), controller.models[0]
     names: Names = {Role.TARGET: moved}
     place = place or opening.find(controller.engine, target, moved)
-    opened = {Role.TARGET: opening.open_checked(controller.engine, target, place)}
+    opened = {Role.TARGET: opening.open_checked(controller.engine, target, place, purpose)}
+    is_other = moved or purpose in (Purpose.SWITCH, Purpose.CHECK_FOR_SWITCH)
     if controller.engine.is_mtp and holds_drafter(controller, opened[Role.TARGET]):
         names[Role.DRAFT], opened[Role.DRAFT] = moved or target.origin.name, opened[Role.TARGET]
-    elif not (moved or controller.engine.is_mtp) or _needs_drafter(controller):
+    elif not (is_other or controller.engine.is_mtp) or _needs_drafter(controller):
         names[Role.DRAFT] = None
         opened |= _open(controller, {Role.DRAFT: None})
     return names, opened
