@@ -195,3 +195,39 @@ def test_a_stop_token_that_the_tokenizer_has_anyway_may_be_listed(check_text):
         generation(eos_token_id=14)(folder)
 
     check_text(generation(eos_token_id=[14, 15]), both=with_stop_token)
+
+
+def test_a_tokenizers_own_options_count(check_text):
+    def splitting(folder):
+        given = json.loads((folder / "tokenizer_config.json").read_text())
+        write(folder, {"tokenizer_config.json": given | {"split_special_tokens": True}})
+
+    with pytest.raises(CheckpointError, match="split_special_tokens"):
+        check_text(splitting)
+
+
+def test_a_part_of_a_tokenizer_is_not_taken_for_none(check_text):
+    def template_alone(folder):
+        variants.SAME["no tokenizer"](folder)
+        (folder / "chat_template.jinja").write_text("{{ messages }}")
+
+    with pytest.raises(CheckpointError, match="tokenizer"):
+        check_text(template_alone)
+
+
+def test_only_served_settings_that_are_in_force_change_what_fits(models, tmp_path):
+    from fastreload.engine.fit import Fit
+    from vllm.config import ModelConfig
+
+    own = checkpoints.write("dense", models) / "target"
+    fit = Fit(ModelConfig(str(own)), own, dtype="auto", has_text=True)
+    first, second = (shutil.copytree(own, tmp_path / name) for name in "ab")
+    for size, folder in enumerate((first, second)):
+        write(folder, {"preprocessor_config.json": {"size": size}})
+        generation(top_k=7)(folder)
+    fitted = fit.check(first, is_served=True)
+    assert fitted.settings["sampling"] == {"top_k": 7} and not fit.check(own).settings
+    fitted.put_in_force()
+    fit.check(second)
+    with pytest.raises(CheckpointError, match="top_k"):
+        fit.check(own)

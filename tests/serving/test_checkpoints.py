@@ -3,12 +3,13 @@
 import json
 import os
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 
 import openai
 import pytest
 from fastreload.cli import main
+from safetensors.torch import load_file, save_file
 from serving import shelf
 from serving.server import KEY, Server, until
 from serving.shelf import MESSAGES, ask, write
@@ -69,6 +70,7 @@ def cached(server, name, prompt=LONG, **body):
 
 def test_each_name_is_listed_and_answers_with_its_own_weights_and_digest(server):
     assert [m.id for m in server.openai.models.list()] == ["base", "named", "a/b/three", "own"]
+    assert [m.root for m in server.openai.models.list()][1:] == ["named", "a/b/three", "own"]
     endings = set()
     for name, by in [("named", 2), ("a/b/three", 3), ("base", 1), ("named", 2), (None, 1)]:
         body = {"model": name, "prompt": "12", "max_tokens": 1, "temperature": 0}
@@ -150,6 +152,58 @@ def test_a_folder_is_served_once_it_is_whole_and_anew_once_it_changes(
     assert ask(server.openai, new.name)[0][0] == "106"
     shutil.rmtree(new)
     assert (error(server, new.name)[0], step(server, "base")) == (404, 1)
+
+
+def prompt(server, name, **body):
+    reply = server.post("/tokenize", json={"model": name, "messages": MESSAGES} | body)
+    assert reply.ok, reply.text
+    return reply.json()["tokens"]
+
+
+def test_a_template_sees_only_its_own_files_and_special_tokens(server, models, new):
+    text = shelf.TEMPLATE + "{% if eos_token is defined %}77 {% endif %}{{ eos_token }} "
+    write("dense", models, new, 5, {"eos_token": None})
+    (new / "chat_template.jinja").write_text(text)
+    (named := new / "additional_chat_templates").mkdir()
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    for end in (30, 40):
+        (named / "tool_use.jinja").write_text(text + str(end))
+        assert prompt(server, new.name, tools=tools) == [10, 11, 12, end]
+    assert prompt(server, new.name) == [10, 11, 12]
+
+
+def test_a_copy_that_is_busy_with_a_file_that_is_not_read_is_waited_for(
+    server, models, new, tmp_path
+):
+    whole = write("dense", models, tmp_path / "whole", 5, OTHER)
+    shutil.copytree(whole, new, ignore=shutil.ignore_patterns("token*"))
+    with ThreadPoolExecutor() as pool, (new / "optimizer.pt").open("wb", buffering=0) as state:
+        early = pool.submit(ask, server.openai, new.name)
+        while not wait([early], timeout=0.2).done and state.tell() < 15:
+            state.write(b"1")
+        for path in whole.glob("token*"):
+            shutil.copy(path, new)
+        assert early.result()[0][0] == "105"
+
+
+def test_what_a_sleeper_could_not_check_breaks_no_name_and_is_then_refused(server, models, new):
+    shard, link = (
+        write("dense", models, new, 5) / "model.safetensors",
+        server.runs.parent / "current",
+    )
+    tensors = {name: tensor.clone() for name, tensor in load_file(shard).items()}
+    save_file({name: t for name, t in tensors.items() if name != "model.norm.weight"}, shard)
+    server.do("sleep?until=request")
+    status, text = error(server, new.name)
+    assert status == 503 and "model.norm.weight" in text and step(server, "named") == 2
+    assert error(server, new.name)[0] == 400
+    server.do("sleep?until=request")
+    link.unlink(), link.symlink_to(new)
+    try:
+        assert not server.post("/v1/fastreload/reload?model=named").ok
+    finally:
+        link.unlink(), link.symlink_to("two")
+    assert step(server, "named") == 2
 
 
 def test_a_checkpoint_that_is_replaced_while_its_request_waits_serves_the_new_one(

@@ -130,6 +130,25 @@ def test_a_reload_counts_a_beam_search_as_one_request(server, mode):
     assert server.metric("vllm:generation_tokens_total") == after
 
 
+def test_a_reload_applies_the_settings_of_a_save_that_comes_while_it_drains(server):
+    def length():
+        body = {"prompt": "10", "max_tokens": 9, "temperature": 0}
+        return server.post("/v1/completions", json=body).json()["usage"]["completion_tokens"]
+
+    defaults = server.shard.with_name("generation_config.json")
+    assert not defaults.exists()
+    lines = server.complete(490, stream=True).iter_lines(chunk_size=1)
+    next(lines)
+    with ThreadPoolExecutor() as pool:
+        reload = pool.submit(server.do, "reload")
+        until(lambda: server.do("status")["state"] == "draining")
+        defaults.write_text(json.dumps({"eos_token_id": 12}))
+        list(lines)
+    capped = length()
+    defaults.unlink(), server.do("reload")
+    assert (capped, length()) == (2, 9) and "settings" not in json.dumps(reload.result())
+
+
 def test_level_1_is_there_for_the_asking(server):
     assert server.do("sleep?level=1")["level"] == 1
     assert server.do("wake")["route"] is None

@@ -135,9 +135,6 @@ class Module:
     def buffers(self):
         return {} if self.doubled is None else {"doubled": self.doubled}
 
-    def served_settings(self, are_live):
-        return {}
-
     def check_fit(self, place, is_served=False):
         self.rank.hit("check_fit")
 

@@ -13,16 +13,22 @@ _WEIGHTS = re.compile(r".*\.safetensors(\.index\.json)?|(pytorch|adapter)_model.
 #: The files that a load may read. A trainer's logs, results and optimizer state are none of them.
 _READ = re.compile(
     r".*\.(safetensors|index\.json|jinja|py)|.*config\.json|(params|modules)\.json"
-    r"|.*(token|vocab|tekken|merges|chat_template).*"
+    r"|.*(token|vocab|tekken|merges|chat_template).*|.*\.model"
 )
+#: The subfolders that a load reads: named chat templates, and Sentence-Transformers' modules.
+_READ_FOLDERS = re.compile(r"additional_chat_templates|\d+_(Pooling|Dense)")
+#: These may grow for as long as a run lasts, and say nothing of whether a save is complete.
+_LOGS = re.compile(r".*(\.(log|out|err|txt|jsonl|csv)|[._]log\b.*)|events\.out\..*")
 
 
 class Stamp(NamedTuple):
     """What the file system says of a checkpoint, with no file read."""
 
-    #: Each file that a load may read, with its identity, its size and when it was written.
-    files: list[tuple[str, int, int, int]]
-    #: When any of them, or the folder's list, last changed, in seconds since the epoch.
+    #: Each file that a load may read, with its identity, its size and when it last changed.
+    files: list[tuple[str, int, int, int, int]]
+    #: What changed last, logs aside, and when, in seconds since the epoch. A file that is hidden
+    #: or never read counts too, since a copy that is busy with one may have more to come.
+    newest: str
     changed_at: float
 
 
@@ -49,22 +55,39 @@ def find(root: Path, name: str) -> Path | None:
     return folder.resolve() if is_model else None
 
 
+def read_files(folder: Path) -> list[str]:
+    """Name the files that a load may read. They are what makes a version of a checkpoint."""
+    found = []
+    for name in _visible(folder):
+        if _READ_FOLDERS.fullmatch(name):
+            found += [f"{name}/{inner}" for inner in _visible(folder / name)]
+        elif _READ.fullmatch(name):
+            found.append(name)
+    return found
+
+
 def stamp(folder: Path) -> Stamp:
-    files, times = [], [0.0]
-    for name in (".", *filter(_READ.fullmatch, _visible(folder))):
+    read, files, changes = read_files(folder), [], [(0.0, "")]
+    others = [name for name in _listed(folder) if not _LOGS.fullmatch(name)]
+    for name in dict.fromkeys([*read, *others, "."]):
         with suppress(OSError):
             found = (folder / name).stat()
-            times.append(found.st_ctime)
-            files += [(name, found.st_ino, found.st_size, found.st_mtime_ns)] * (name != ".")
-    return Stamp(files, max(times))
+            changes.append((found.st_ctime, name))
+            if name in read:
+                times = found.st_mtime_ns, found.st_ctime_ns
+                files.append((name, found.st_ino, found.st_size, *times))
+    changed_at, newest = max(changes)
+    return Stamp(files, newest, changed_at)
 
 
 def _visible(folder: Path) -> list[str]:
-    """List a folder, or nothing. Trainers and rsync write under these names, and then rename."""
+    """Leave out the names that trainers and rsync write under before they rename."""
+    hidden = (".", "tmp-checkpoint-")
+    return [name for name in _listed(folder) if name.isprintable() and not name.startswith(hidden)]
+
+
+def _listed(folder: Path) -> list[str]:
     try:
-        found = os.listdir(folder)  # noqa: PTH208 (each request lists it)
+        return sorted(os.listdir(folder))  # noqa: PTH208 (each request lists it)
     except OSError:
         return []
-    return sorted(
-        n for n in found if n.isprintable() and not n.startswith((".", "tmp-checkpoint-"))
-    )

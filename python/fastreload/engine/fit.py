@@ -10,9 +10,11 @@ import copy
 import hashlib
 import json
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from fastreload.checkpoint import shelf
 from fastreload.checkpoint.files import has_config
 from fastreload.engine.internals import (
     ModelConfig,
@@ -21,6 +23,7 @@ from fastreload.engine.internals import (
     get_tokenizer,
 )
 from fastreload.errors import CheckpointError, sentence
+from fastreload.worker.engine import Fitted
 
 Settings = dict[str, Any]
 
@@ -49,10 +52,15 @@ _SAMPLING |= {"max_new_tokens": 0, "skip_special_tokens": True}
 #: What an API server can apply, by the kind of settings. vLLM's models read `suppress_tokens`.
 _SERVED = {"tokenizer": {"chat_template", "eos_token_id"}}
 _SERVED["generation_config.json"] = {"eos_token_id", *_SAMPLING}
+#: These kinds are not compared. They hold the same settings in the form that a view needs.
+_FOR_VIEWS = ("served text", "served generation")
+_WEIGHTS = re.compile(r".*\.(safetensors|bin|index\.json)")
 #: How many tokenizers' settings are remembered.
 _REMEMBERED = 16
-_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
-_TOKENIZER_FILES = ("token*", "*vocab*", "*_tokens*", "merges.txt", "tekken*", "chat_template*")
+#: A folder with any of these has a tokenizer of its own, or a part of one, which does not fit.
+_TOKENIZER = re.compile(
+    r"tokenizer(\.json|\.model|_config\.json)|vocab\.(json|txt)|tekken\.json|chat_template\.jinja"
+)
 
 
 class Fit:
@@ -64,46 +72,53 @@ class Fit:
         self._has_tokenizer = has_text and model_config.tokenizer == model_config.model
         #: Tokenizers' settings, by the hash of their files. Loading one takes a while.
         self._tokenizers: dict[bytes, tuple[Settings, Settings]] = {}
+        #: The settings that the engine has started with, and those that are in force.
+        self._first: dict[str, Settings] = {}
         self._own: dict[str, Settings] = {}
         self._problem: str | None = None
         try:
-            self._own = self._read(place)
+            self._first = self._own = self._read(place)
         except CheckpointError as error:
             self._problem = str(error)
-        self._first = self._last = self._own
 
-    def check(self, place: Path, *, is_served: bool = False) -> None:
+    def check(self, place: Path, *, is_served: bool = False) -> Fitted:
         """Raise `CheckpointError` unless it fits. What it has no file for stays as it is."""
         theirs = self._read(place.parent if place.is_file() else place)
         if theirs and self._problem:
             raise CheckpointError(
                 f"No checkpoint can be compared with the model's. {self._problem}"
             )
-        # A pooling model's routes keep the tokenizer where no view reaches it.
-        served = _SERVED if is_served and self._model_config.runner_type != "pooling" else {}
-        for kind in sorted(theirs.keys() & self._own.keys() - {"served text", "served generation"}):
+        served = self._applied(theirs) if is_served else {}
+        for kind in sorted(theirs.keys() & self._own.keys() - {*_FOR_VIEWS}):
             own = self._own[kind] | {key: theirs[kind].get(key) for key in served.get(kind, ())}
             if found := _first_difference(own, theirs[kind]):
                 raise CheckpointError(
                     f"The {kind} of {str(place)!r} has another {found} than the model that runs, "
                     "and a load changes only weights; start an engine on that checkpoint."
                 )
-        self._last = self._first | theirs
+        whole = self._first | theirs
+        kinds = [kind for kind in _FOR_VIEWS if whole.get(kind) != self._first.get(kind)]
+        settings = {key: value for kind in kinds for key, value in whole[kind].items()}
+        return Fitted(settings, partial(self._put_in_force, theirs))
 
-    def served_settings(self, *, are_live: bool) -> Settings:
-        """Return what a view needs of the last check. Later ones compare with what is live."""
-        self._own = self._last if are_live else self._own
-        kinds = [
-            k
-            for k in ("served text", "served generation")
-            if self._last.get(k) != self._first.get(k)
-        ]
-        return {key: value for kind in kinds for key, value in self._last[kind].items()}
+    def _put_in_force(self, theirs: dict[str, Settings]) -> None:
+        self._own = self._first | {kind: theirs[kind] for kind in theirs.keys() & _SERVED.keys()}
+
+    def _applied(self, theirs: dict[str, Settings]) -> dict[str, set[str]]:
+        """Name the settings that a view can apply, by their kind."""
+        if self._model_config.runner_type == "pooling":
+            # Its routes keep the tokenizer where no view reaches it.
+            return {}
+        template = theirs.get("served text", {}).get("chat_template")
+        if self._model_config.is_multimodal_model and not isinstance(template, str):
+            # vLLM would prefer the template of the processor that it has started with.
+            return _SERVED | {"tokenizer": {"eos_token_id"}}
+        return _SERVED
 
     def _read(self, folder: Path) -> dict[str, Settings]:
         model_config, found = self._model_config, {}
         try:
-            if self._has_tokenizer and any((folder / name).exists() for name in _TOKENIZERS):
+            if self._has_tokenizer and any(map(_TOKENIZER.fullmatch, shelf.read_files(folder))):
                 found["tokenizer"], found["served text"] = self._read_tokenizer(folder)
             if not has_config(folder):
                 return found
@@ -151,8 +166,9 @@ class Fit:
 
     def _read_tokenizer(self, folder: Path) -> tuple[Settings, Settings]:
         """Return what is compared, and what a view needs."""
-        files = sorted({p for each in _TOKENIZER_FILES for p in folder.glob(each) if p.is_file()})
-        key = hashlib.sha256(b"\0".join(path.read_bytes() for path in files)).digest()
+        names = [n for n in shelf.read_files(folder) if not _WEIGHTS.fullmatch(n)]
+        contents = [n.encode() + (folder / n).read_bytes() for n in names if (folder / n).is_file()]
+        key = hashlib.sha256(b"\0".join(contents)).digest()
         if key not in self._tokenizers:
             model_config = self._model_config
             tokenizer = get_tokenizer(
@@ -163,8 +179,7 @@ class Fit:
             served = {
                 name: getattr(tokenizer, name, None) for name in ("chat_template", "eos_token_id")
             }
-            specials = getattr(tokenizer, "special_tokens_map", {})
-            served["special_tokens"] = dict.fromkeys(("bos_token", "eos_token"), "") | specials
+            served["special_tokens"] = getattr(tokenizer, "special_tokens_map", {})
             earlier = list(self._tokenizers.items())[1 - _REMEMBERED :]
             self._tokenizers = dict(earlier) | {key: (_described(tokenizer), served)}
         return self._tokenizers[key]
@@ -198,7 +213,8 @@ def _described(tokenizer: Any) -> Settings:
     parts["chat_template"] = getattr(tokenizer, "chat_template", None)
     texts = {name: json.dumps(part, sort_keys=True).encode() for name, part in parts.items()}
     hashes = {name: hashlib.sha256(text).digest() for name, text in texts.items()}
-    return hashes | {"eos_token_id": tokenizer.eos_token_id}
+    plain = ("eos_token_id", "split_special_tokens")
+    return hashes | {name: getattr(tokenizer, name, None) for name in plain}
 
 
 def _other_files(folder: Path) -> dict[str, Settings]:

@@ -41,6 +41,7 @@ IMPORTS = {
     f"{_LOADER}.weight_utils": "finalize_model_weights",
     "vllm.platforms": "current_platform interface",
     "vllm.tokenizers": "get_tokenizer",
+    "vllm.tokenizers.hf": "ThreadSafeHFTokenizerMixin",
     "vllm.config.model": "_get_and_verify_dtype",
     "vllm.transformers_utils.config": "get_config",
     "vllm.transformers_utils.repo_utils": "file_or_path_exists",
@@ -162,7 +163,8 @@ ATTRIBUTES = {
     "is_hybrid is_moe max_model_len model model_weights quantization revision seed "
     "served_model_name sleep_mode_backend sleep_preserve_parameter_names use_mla "
     "word_embeddings_untied_by_checkpoint code_revision config_format generation_config "
-    "hf_config_path hf_overrides runner_type skip_tokenizer_init tokenizer tokenizer_mode "
+    "hf_config_path hf_overrides is_multimodal_model runner_type skip_tokenizer_init tokenizer "
+    "tokenizer_mode "
     "get_diff_sampling_param trust_remote_code try_get_generation_config",
     "offload_config": "prefetch uva",
     "prefetch": "offload_group_size",

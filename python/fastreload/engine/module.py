@@ -23,7 +23,7 @@ from fastreload.engine.internals import (
 from fastreload.engine.layers import Layers, held_tensors
 from fastreload.errors import CheckpointError
 from fastreload.restore.storages import address
-from fastreload.worker.engine import Module, Role
+from fastreload.worker.engine import Fitted, Module, Role
 from fastreload.worker.origin import Origin
 
 #: A kernel's working memory changes with every step, and is told by its name or its size.
@@ -84,11 +84,8 @@ class _Module:
             }
         return found
 
-    def check_fit(self, place: Path, is_served: bool = False) -> None:
-        self._fit.check(place, is_served=is_served)
-
-    def served_settings(self, *, are_live: bool) -> dict[str, Any]:
-        return self._fit.served_settings(are_live=are_live)
+    def check_fit(self, place: Path, is_served: bool = False) -> Fitted:
+        return self._fit.check(place, is_served=is_served)
 
     def spared(self) -> set[str]:
         worker, blocks = self._worker, _pooled_blocks(self._worker)

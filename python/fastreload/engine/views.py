@@ -9,8 +9,9 @@ import copy
 import json
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
+
+from fastreload.engine import internals
 
 #: The classes whose objects a view copies have one of these in their names.
 _COPIED = ("Serving", "ModelRegistry", "OnlineRenderer", "OnlineDerenderer")
@@ -40,7 +41,7 @@ class View:
         #: What each attribute of this name becomes, in whichever object has it.
         self._changes: dict[str, Callable[[Any], Any]] = {}
         if names:
-            self._changes["base_model_paths"] = lambda own: [replace(own[0], name=n) for n in names]
+            self._changes["base_model_paths"] = lambda own: [_model_path(own, n) for n in names]
         if digest and app_state.args.fingerprint_mode == "full":
             self._changes["system_fingerprint"] = lambda own: own and f"{own}-{digest}"
         if "sampling" in self._settings:
@@ -70,14 +71,23 @@ class View:
     def _with_tokens(self, stock: Any) -> Any:
         """Return the renderer with this checkpoint's template and special tokens."""
         settings, renderer = self._settings, copy.copy(stock)
+        kind, pool = type(stock.tokenizer), internals.ThreadSafeHFTokenizerMixin
+        # vLLM's pool would have a stock tokenizer fill in the template. It still does the encoding.
+        unpooled: Any = next(each for each in kind.__mro__ if not issubclass(each, pool))
+        members = {"apply_chat_template": unpooled.apply_chat_template}
+        members["special_tokens_map"] = settings["special_tokens"]
         # `copy` would give a tokenizer a pool of whole copies of its own.
-        tokenizer = renderer.tokenizer = object.__new__(type(stock.tokenizer))
-        apply = partial(stock.tokenizer.apply_chat_template, **settings["special_tokens"])
+        renderer.tokenizer = object.__new__(type(kind.__name__, (kind,), members))
         own = {key: settings[key] for key in ("chat_template", "eos_token_id")}
-        vars(tokenizer).update(vars(stock.tokenizer) | own, apply_chat_template=apply)
+        vars(renderer.tokenizer).update(vars(stock.tokenizer) | own)
         if (
             config := vars(renderer).get("chat_template_config")
         ) and "chat_template" in self._changes:
             template = self._changes["chat_template"](config.chat_template)
             vars(renderer)["chat_template_config"] = replace(config, chat_template=template)
         return renderer
+
+
+def _model_path(own: list[Any], name: str) -> Any:
+    """Return what `/v1/models` says of a name. Only the server's own show its path."""
+    return next((p for p in own if p.name == name), replace(own[0], name=name, model_path=name))

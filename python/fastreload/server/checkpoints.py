@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from collections.abc import Awaitable
 from dataclasses import replace
 from http import HTTPStatus
 from pathlib import Path
@@ -28,6 +29,8 @@ class Checkpoints:
         self._frontend, self._engines, self._options = frontend, engines, frontend.options
         #: Where the server's own model and those of `models` led at start-up, or at their reload.
         self._places: dict[str, Path] = {}
+        #: The reloads that are under way. Their names already lead to the new places.
+        self._moves: list[Weights] = []
         #: Each version's check, which all of its requests share. It gives the version's settings.
         self._checks: dict[Weights, asyncio.Task[str]] = {}
 
@@ -37,7 +40,7 @@ class Checkpoints:
         for name in self._options.models or ():
             if self._frontend.is_own(name):
                 raise WakeError(f"{name!r} is in models and is this server's own; rename one.")
-            await self.find(name, is_reload=True)
+            self._places[name] = Path((await self.find(name, is_reload=True)).place)
         place = self._places[own] = await asyncio.to_thread(self._frontend.place_of, path)
         # Files that have changed since the server began may not be those that it loaded.
         is_certain = shelf.stamp(place).changed_at < self._frontend.started_at
@@ -58,22 +61,39 @@ class Checkpoints:
         name = name or self._frontend.model_name
         deadline, earlier = time.monotonic() + max(self._options.wait_seconds, _STILL_SECONDS), None
         while True:
-            weights, age = await asyncio.to_thread(self._look_up, name, is_reload)
+            weights, found = await asyncio.to_thread(self._look_up, name, is_reload)
+            age = time.time() - found.changed_at
             # The file system's clock may be ahead, so a wait in which nothing changed counts.
-            if weights in self._checks or weights == earlier or age >= _STILL_SECONDS:
-                break
+            if weights in self._checks or found == earlier or age >= _STILL_SECONDS:
+                return replace(weights, settings=await self._checked(weights))
             if time.monotonic() > deadline:
-                raise _error(HTTPStatus.SERVICE_UNAVAILABLE, f"{name!r} is still being written.")
+                text = f"{name!r} is still being written; {found.newest!r} has just changed."
+                raise _error(HTTPStatus.SERVICE_UNAVAILABLE, text)
             await asyncio.sleep(_STILL_SECONDS - max(age, 0))
-            earlier = weights
-        settings = await self._checked(weights)
-        if is_reload and self._frontend.source_of(name):
-            self._places[name] = Path(weights.place)
-        return Weights(name, weights.place, weights.stamp, settings)
+            earlier = found
 
-    def _look_up(self, name: str, is_reload: bool) -> tuple[Weights, float]:
-        """Return the weights as they are now, and for how long their folder has been still."""
+    async def moving(self, weights: Weights, reload: Awaitable[Report]) -> Report:
+        """Have a name lead to these weights' place during a reload, and for good if it succeeds."""
+        self._moves.append(weights)
+        try:
+            answer = await reload
+        finally:
+            self._moves.remove(weights)
+        if not answer["ok"]:
+            self.forget(weights)
+        elif weights.name in self._places:
+            self._places[weights.name] = Path(weights.place)
+        return answer
+
+    def forget(self, weights: Weights) -> None:
+        """Check them anew, since their load has failed. A sleeper can make only part of a check."""
+        self._checks.pop(weights, None)
+
+    def _look_up(self, name: str, is_reload: bool) -> tuple[Weights, shelf.Stamp]:
+        """Return the weights as they are now, and what the file system says of their folder."""
         place, root = self._places.get(name), self._options.models_dir
+        if place and (moves := [each for each in self._moves if each.name == name]):
+            place = Path(moves[-1].place)
         if is_reload and (source := self._frontend.source_of(name)):
             try:
                 place = self._frontend.place_of(source, asks_hub=True)
@@ -84,7 +104,7 @@ class Checkpoints:
         if not (place := place or (root and shelf.find(root, name))):
             raise _error(HTTPStatus.NOT_FOUND, f"The model `{name}` does not exist.")
         found = shelf.stamp(place)
-        return Weights(name, str(place), stamp_of(place, found)), time.time() - found.changed_at
+        return Weights(name, str(place), stamp_of(place, found)), found
 
     async def _checked(self, weights: Weights) -> str:
         check = self._checks.pop(weights, None) or asyncio.create_task(self._check(weights))
@@ -95,7 +115,7 @@ class Checkpoints:
             return await asyncio.shield(check)
         except WakeError as error:
             # Its cause may pass with no change to the files, as when permissions are mended.
-            self._checks.pop(weights, None)
+            self.forget(weights)
             code = HTTPStatus.BAD_REQUEST if error.report else HTTPStatus.SERVICE_UNAVAILABLE
             text = f"{weights.name!r} cannot be served: {error}"
             raise WakeError(text, (error.report or Report()) | Report(code=code)) from error

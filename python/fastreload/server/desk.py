@@ -1,7 +1,6 @@
 """Takes every call for the first API server's owner, and answers those that change nothing."""
 
 import asyncio
-import json
 from collections.abc import Awaitable
 from contextlib import suppress
 from dataclasses import replace
@@ -92,8 +91,7 @@ class FrontDesk:
             )
         if call.kind is not Kind.RELOAD:
             return None
-        found = await self._patiently(self._engines.check())
-        return Weights(own, found["place"], settings=json.dumps(found["settings"]))
+        return Weights(own, (await self._patiently(self._engines.check()))["place"])
 
     async def _answer(self, call: Call) -> Report:
         if call.kind is Kind.NAMES and self._checkpoints:
@@ -103,13 +101,18 @@ class FrontDesk:
             )
         if call.kind is Kind.TEXT:
             return report.served(call, call.weights or self._owner.status.live)
+        if call.kind is Kind.RELOAD and self._checkpoints and call.weights:
+            return await self._checkpoints.moving(call.weights, self._owner.ask(call))
         deadline = self._loop.time() + self._owner.status.options.wait_seconds
         while not self._has_left[call.id]:
             answer = await self._owner.ask(call)
             is_named = call.kind is Kind.REQUEST and call.weights
             if answer["ok"] or not is_named or self._loop.time() > deadline:
                 return answer
-            # Its checkpoint may have been replaced while it waited.
+            fault = self._owner.status.fault
+            if self._checkpoints and fault and fault.weights and not fault.may_pass:
+                self._checkpoints.forget(fault.weights)
+            # Its checkpoint may have been replaced while it waited, or now be known not to fit.
             if (weights := await self._weights(call)) == call.weights:
                 return answer
             call = replace(call, weights=weights)

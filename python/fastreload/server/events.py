@@ -23,6 +23,8 @@ class Done:
 
     engines: EngineStatus
     error: Exception | None = None
+    #: Those of the files that a load has read, which may have been saved again since their check.
+    settings: str | None = None
 
 
 @dataclass(frozen=True)
@@ -127,6 +129,8 @@ def _after_engine_call(before: Status, done: Done, now: float) -> Status:
     action, engines, was = before.doing, done.engines, before.engines
     used_at = now if engines.has_requests else before.used_at
     status = replace(before, doing=None, engines=engines, progress_at=now, used_at=used_at)
+    if isinstance(action, do.Load) and action.weights and done.settings:
+        action = replace(action, weights=replace(action.weights, settings=done.settings))
     if isinstance(action, do.Change):
         status = _after_change(status, action, done.error, now)
     elif action != do.Abort() and (engines.state, engines.tags) != (was.state, was.tags):

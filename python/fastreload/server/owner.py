@@ -1,6 +1,7 @@
 """The one task that keeps a server's status, and carries out what the policy chooses."""
 
 import asyncio
+import json
 import logging
 from collections.abc import Coroutine
 from contextlib import suppress
@@ -136,11 +137,14 @@ class Owner:
             outcome = await self._carry_out(action, was) or outcome
         except Exception as error:
             failure, outcome = error, report.of_error(error)
+        settings = json.dumps(outcome.pop("settings")) if "settings" in outcome else None
+        for rank in outcome.get("ranks", ()):
+            rank.pop("settings", None)
         if isinstance(action, do.Change) and action.order:
             self._outcome = outcome
         with suppress(WakeError):  # The next poll finds that the engines have ended.
             was = await self._engines.look()
-        self._events.put_nowait(Done(was, failure))
+        self._events.put_nowait(Done(was, failure, settings))
 
     async def _carry_out(self, action: do.EngineAction, was: EngineStatus) -> Report | None:
         engines = self._engines

@@ -1,10 +1,10 @@
 """All that this package needs of vLLM. `engine/` provides it, and so does the tests' fake."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
 from enum import Enum
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
@@ -24,6 +24,15 @@ class Role(Enum):
 
     def __str__(self) -> str:
         return self.value
+
+
+class Fitted(NamedTuple):
+    """What a check has found of a checkpoint that fits."""
+
+    #: Those of its settings that an API server must apply, since they are not start-up's.
+    settings: dict[str, Any]
+    #: Call it once they apply. Later checkpoints are then compared with them.
+    put_in_force: Callable[[], None]
 
 
 class Loading(Protocol):
@@ -70,14 +79,11 @@ class Module(Protocol):
     def buffers(self) -> dict[str, torch.Tensor]:
         """Return those that belong in a checkpoint, and those that kernels derive from weights."""
 
-    def check_fit(self, place: Path, is_served: bool = False) -> None:
+    def check_fit(self, place: Path, is_served: bool = False) -> Fitted:
         """Raise unless the settings of the checkpoint there are those that the model runs with.
 
         If it `is_served`, those may differ that an API server can apply.
         """
-
-    def served_settings(self, *, are_live: bool) -> dict[str, Any]:
-        """Return those of the last check that are not start-up's, and note if they are live."""
 
     def spared(self) -> set[str]:
         """Name the parameters that a level-2 sleep does not discard."""

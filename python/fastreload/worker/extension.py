@@ -7,7 +7,6 @@ from typing import Any
 from fastreload.reports import Report
 from fastreload.worker import queries, reload, update
 from fastreload.worker.controller import Controller
-from fastreload.worker.opening import Purpose
 from fastreload.worker.ranks import Agreed
 
 
@@ -60,16 +59,16 @@ class WorkerExtension:
             return self._fastreload.recorder.failure(str(error))
         return self._fastreload.recorder.report(None, found)
 
-    def _fastreload_roll_out(self, place: str, purpose: Purpose = Purpose.ROLL_OUT) -> Report:
+    def _fastreload_roll_out(self, place: str, is_switch: bool = False) -> Report:
         try:
-            reload.roll_out(self._fastreload, place, purpose)
+            found = reload.roll_out(self._fastreload, place, is_switch=is_switch)
         except Agreed as error:
             return self._fastreload.recorder.failure(str(error))
-        return Report(**self._fastreload.recorder.last or {})
+        return Report(**self._fastreload.recorder.last or {}) | found
 
     def _fastreload_switch(self, place: str) -> Report:
         """A roll-out under a name by which the engine's core knows to keep its prefix cache."""
-        return self._fastreload_roll_out(place, Purpose.SWITCH)
+        return self._fastreload_roll_out(place, is_switch=True)
 
     def _fastreload_update(self, step: str, caller: list[str], **arguments: Any) -> Report:
         return update.take(self._fastreload, update.Step(step), caller, arguments)

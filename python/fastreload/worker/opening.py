@@ -8,12 +8,13 @@ import socket
 from collections.abc import Collection
 from enum import Enum, auto
 from pathlib import Path
+from typing import NamedTuple
 
 from fastreload.checkpoint.catalog import Catalog, Entry
 from fastreload.checkpoint.names import is_in_a_layer
 from fastreload.device.memory import Lazy, fingerprint
 from fastreload.errors import CheckpointError, some
-from fastreload.worker.engine import Engine, Role
+from fastreload.worker.engine import Engine, Fitted, Role
 from fastreload.worker.model import Model
 from fastreload.worker.origin import Name
 from fastreload.worker.ranks import Agreed, Ranks
@@ -27,11 +28,16 @@ class Purpose(Enum):
 
     RELOAD = auto()
     #: A server applies its chat template, stop tokens and sampling defaults.
-    ROLL_OUT = auto()
-    #: A server will switch to it by name. The switch itself relies on this check, since the server
-    #: sees to it that the files have not changed in between.
-    CHECK_FOR_SWITCH = auto()
+    SERVE = auto()
+    #: A server has had it checked, and sees to it that the files have not changed since.
     SWITCH = auto()
+
+
+class Checked(NamedTuple):
+    """An open checkpoint. A rank that lacks the model has neither part, and a switch no check."""
+
+    catalog: Catalog | None = None
+    fitted: Fitted | None = None
 
 
 def find(engine: Engine, model: Model | None, name: Name | None, *, asks_hub: bool = False) -> Path:
@@ -55,26 +61,26 @@ def find(engine: Engine, model: Model | None, name: Name | None, *, asks_hub: bo
 
 def open_checked(
     engine: Engine, model: Model | None, place: Path, purpose: Purpose = Purpose.RELOAD
-) -> Catalog | None:
+) -> Checked:
     """Open the checkpoint for the model, if this rank has it. This call is collective."""
     ranks = Ranks(engine)
 
-    def open_and_check(model: Model) -> Catalog:
-        catalog = model.origin.open(place)
+    def open_and_check(model: Model) -> Checked:
+        catalog, fitted = model.origin.open(place), None
         if purpose is not Purpose.SWITCH:
-            model.module.check_fit(place, purpose is not Purpose.RELOAD)
-        if purpose is not Purpose.SWITCH and model.role is Role.TARGET:
-            _check_tied(catalog, engine.tied_shape)
+            fitted = model.module.check_fit(place, purpose is Purpose.SERVE)
+            if model.role is Role.TARGET:
+                _check_tied(catalog, engine.tied_shape)
         if catalog.reopened() is not catalog:
             raise CheckpointError(_changed(place))
-        return catalog
+        return Checked(catalog, fitted)
 
-    catalog = ranks.together(lambda: open_and_check(model) if model else None)
+    catalog, fitted = ranks.together(lambda: open_and_check(model) if model else Checked())
     # Ranks on one host must have the very same files, even if the folder itself is replaced.
     opened = ranks.union([(socket.gethostname(), tuple(catalog.files))] if catalog else [])
     if len(opened) > len({(host, files[0][0]) for host, files in opened}):
         raise Agreed(_changed(place))
-    return catalog
+    return Checked(catalog, fitted)
 
 
 def is_tied(entry: Entry, tied_shape: Collection[int] | None) -> bool:

@@ -59,31 +59,39 @@ def check_roll_out(controller: Controller, given: str | None) -> Report:
     It writes nothing, and needs no memory: a sleeper leaves to the load what only a trace shows.
     """
     controller.begin("check_roll_out")
-    target, purpose = controller.models[0], Purpose.CHECK_FOR_SWITCH if given else Purpose.ROLL_OUT
-    name = _moved(controller, given)
-    place = opening.find(controller.engine, target, name, asks_hub=True)
-    _, opened = _following(controller, None, place, purpose)
+    engine, target, moved = controller.engine, controller.models[0], _moved(controller, given)
+    place = opening.find(engine, target, moved, asks_hub=True)
+    catalog, fitted = opening.open_checked(engine, target, place, Purpose.SERVE)
+    _, opened = _with_drafter(controller, moved, catalog)
     check = Validator.check if controller.state.is_mapped else Validator.check_shapes
     pairs = controller.ranks.together(lambda: _checked(controller, opened))
     controller.ranks.each(lambda model: check(model.validator, pairs[model]), pairs)
-    return Report(place=str(place), settings=target.module.served_settings(are_live=False))
+    return Report(place=str(place), settings=fitted.settings if fitted else {})
 
 
-def roll_out(controller: Controller, place: str, purpose: Purpose) -> None:
-    """Load what `check_roll_out` found into a paused engine. Only a switch keeps the KV cache."""
+def roll_out(controller: Controller, given: str, *, is_switch: bool) -> Report:
+    """Load what `check_roll_out` found into a paused engine. Only a switch keeps the KV cache.
+
+    Unless it is a switch, it checks again, and returns the settings of what it has really loaded.
+    """
     controller.begin("roll_out")
     # A sleeper's target is about to be replaced, so only its drafter is worth restoring.
     controller.map_weights()
     controller.try_to_restore(controller.restored - {Role.TARGET})
-    is_switch = purpose is Purpose.SWITCH
+    engine, target, place = controller.engine, controller.models[0], Path(given)
     with controller.recorder.recording("reload") as outcome:
+        moved = _moved(controller, None)
         # An engine on another host may have the same checkpoint in another place.
-        is_here = controller.options.has_models or all(
-            controller.ranks.gather(Path(place).exists())
-        )
-        found = _following(controller, None, Path(place) if is_here else None, purpose)
+        if not (controller.options.has_models or all(controller.ranks.gather(place.exists()))):
+            place = opening.find(engine, target, moved)
+        purpose = Purpose.SWITCH if is_switch else Purpose.SERVE
+        catalog, fitted = opening.open_checked(engine, target, place, purpose)
+        found = _with_drafter(controller, moved, catalog, is_other=is_switch)
         outcome.add(_load(controller, *found, is_cache_empty=not is_switch, prepares=not is_switch))
-    controller.models[0].module.served_settings(are_live=True)
+    if not fitted:
+        return Report()
+    fitted.put_in_force()
+    return Report(settings=fitted.settings)
 
 
 def reload_by_vllm(controller: Controller, path: str | None, stock: Callable[[], None]) -> None:
@@ -136,25 +144,29 @@ def _open(controller: Controller, names: Names) -> Opened:
         if is_shared and (name or not _has_parted(controller)):
             opened[role] = opened[Role.TARGET]
         else:
-            opened[role] = opening.open_checked(engine, model, opening.find(engine, model, name))
+            place = opening.find(engine, model, name)
+            opened[role] = opening.open_checked(engine, model, place).catalog
     return opened
 
 
-def _following(
-    controller: Controller,
-    path: str | None,
-    place: Path | None = None,
-    purpose: Purpose = Purpose.RELOAD,
+def _following(controller: Controller, path: str | None) -> tuple[Names, Opened]:
+    """Choose and open what `reload_weights` loads."""
+    engine, target, moved = controller.engine, controller.models[0], _moved(controller, path)
+    checked = opening.open_checked(engine, target, opening.find(engine, target, moved))
+    return _with_drafter(controller, moved, checked.catalog)
+
+
+def _with_drafter(
+    controller: Controller, moved: Name | None, catalog: Catalog | None, *, is_other: bool = False
 ) -> tuple[Names, Opened]:
-    """Choose and open what `reload_weights` loads. `place` is where the target's name leads."""
-    moved, target = _moved(controller, path), controller.models[0]
-    names: Names = {Role.TARGET: moved}
-    place = place or opening.find(controller.engine, target, moved)
-    opened = {Role.TARGET: opening.open_checked(controller.engine, target, place, purpose)}
-    is_other = moved or purpose in (Purpose.SWITCH, Purpose.CHECK_FOR_SWITCH)
-    if controller.engine.is_mtp and holds_drafter(controller, opened[Role.TARGET]):
-        names[Role.DRAFT], opened[Role.DRAFT] = moved or target.origin.name, opened[Role.TARGET]
-    elif not (is_other or controller.engine.is_mtp) or _needs_drafter(controller):
+    """Add the drafter to the target's open checkpoint, if it is to be loaded too.
+
+    A separate drafter stays when the target has `moved`, or `is_other` under the same name.
+    """
+    names, opened = {Role.TARGET: moved}, {Role.TARGET: catalog}
+    if controller.engine.is_mtp and holds_drafter(controller, catalog):
+        names[Role.DRAFT], opened[Role.DRAFT] = moved or controller.models[0].origin.name, catalog
+    elif not (moved or is_other or controller.engine.is_mtp) or _needs_drafter(controller):
         names[Role.DRAFT] = None
         opened |= _open(controller, {Role.DRAFT: None})
     return names, opened

@@ -264,7 +264,7 @@ class Update:
         if path is not None:
             engine, model = controller.engine, controller.model_in(source.role)
             place = opening.find(engine, model, (path, None))
-            opened = opening.open_checked(engine, model, place)
+            opened = opening.open_checked(engine, model, place).catalog
             # A rank that lacks the model still follows the names, to agree with the others.
             source.catalog = self._ranks.together(lambda: opened or Catalog([Location(place)]))
             source.known = source.catalog.entries
