@@ -231,3 +231,21 @@ def test_only_served_settings_that_are_in_force_change_what_fits(models, tmp_pat
     fit.check(second)
     with pytest.raises(CheckpointError, match="top_k"):
         fit.check(own)
+
+
+def test_a_multimodal_checkpoint_is_served_with_one_template_but_not_with_named_ones(
+    models, tmp_path
+):
+    from fastreload.engine.fit import Fit
+    from vllm.config import ModelConfig
+
+    first = checkpoints.write("multimodal", models) / "target"
+    fit = Fit(ModelConfig(str(first)), first, dtype="auto", has_text=True)
+    other = shutil.copytree(first, tmp_path / "other")
+    (other / "chat_template.jinja").write_text("7")
+    assert fit.check(other, is_served=True).settings["chat_template"] == "7"
+
+    (other / "additional_chat_templates").mkdir()
+    (other / "additional_chat_templates/tool_use.jinja").write_text("8")
+    with pytest.raises(CheckpointError, match="chat_template"):
+        fit.check(other, is_served=True)
