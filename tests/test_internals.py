@@ -4,6 +4,7 @@ import ast
 import re
 import subprocess
 import sys
+from importlib.metadata import distribution
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -106,6 +107,14 @@ def test_the_installed_release_has_every_import(engine_env):
     names = sorted(IMPORTED - {"serve_grpc"})
     program = "import fastreload.cpu.worker; from fastreload.engine.internals import "
     subprocess.run([sys.executable, "-c", program + ", ".join(names)], env=engine_env, check=True)
+
+
+def test_the_cache_that_only_a_gpu_builds_has_every_listed_attribute():
+    path = distribution("vllm").locate_file("vllm/v1/worker/extensible_kv_cache.py")
+    tree = ast.parse(path.read_bytes())
+    [cache] = [node for node in tree.body if getattr(node, "name", "") == "ExtensibleKVCache"]
+    present = {getattr(node, "attr", getattr(node, "name", "")) for node in ast.walk(cache)}
+    assert set(internals.ATTRIBUTES["extensible_kv_cache"].split()) <= present
 
 
 def test_all_that_an_object_lacks_is_one_error():

@@ -7,6 +7,7 @@ class ExtensibleCache:
     """Takes the KV cache out of the sleep backend's pools, and maps it on its own."""
 
     torch_memory_limit = None
+    reserved_headroom_bytes = torch_reserve_growth_bytes = 0
 
     def __init__(self, allocator, num_blocks):
         self._allocator, self._segments = allocator, list(allocator.segments(["kv_cache"]))
