@@ -23,8 +23,10 @@ class Server:
     def __init__(self, model: str, flags: list[str], env: Mapping[str, str], log: Path) -> None:
         with socket.create_server((_HOST, 0)) as free:
             port, self._log = free.getsockname()[1], log
+        # vLLM closes an idle connection after five seconds, which may be just as a call is sent.
+        limits = httpx.Limits(max_keepalive_connections=0)
         self._client = httpx.Client(
-            base_url=f"http://{_HOST}:{port}", timeout=3600, trust_env=False
+            base_url=f"http://{_HOST}:{port}", timeout=3600, trust_env=False, limits=limits
         )
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
         command += ["--host", _HOST, "--port", str(port)]
@@ -36,14 +38,14 @@ class Server:
     def wait_until_ready(self) -> None:
         while self._process.poll() is None:
             with suppress(httpx.TransportError):
-                self._call("GET", "/health")
+                self._client.get("/health")
                 return
             time.sleep(0.2)
         raise Error(f"A server did not start. Its log is {str(self._log)!r}.")
 
     def post(self, path: str, body: object = None) -> float:
         """Return the seconds that it took."""
-        return self._call("POST", path, body)[1]
+        return self._call(path, body)[1]
 
     def last_report(self) -> dict[str, Any]:
         """Return the workers' report of the last wake or switch."""
@@ -56,7 +58,7 @@ class Server:
         vLLM sends a stream's headers as it hands the request to the engine.
         """
         body = {"prompt": "10 11 12", "max_tokens": 1, "temperature": 0, "stream": True}
-        return self._call("POST", "/v1/completions", body | {"model": model})
+        return self._call("/v1/completions", body | {"model": model})
 
     def memory_bytes(self) -> int:
         """Sum its processes' proportional shares, so that a library counts once."""
@@ -72,14 +74,20 @@ class Server:
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
 
-    def _call(self, method: str, path: str, body: object = None) -> tuple[float, float]:
+    def _call(self, path: str, body: object = None) -> tuple[float, float]:
         start = time.perf_counter()
-        with self._client.stream(method, path, json=body) as reply:
-            headers = time.perf_counter()
-            reply.read()
+        try:
+            with self._client.stream("POST", path, json=body) as reply:
+                headers = time.perf_counter()
+                reply.read()
+        except httpx.TransportError as error:
+            raise self._failure(path, repr(error)) from error
         end = time.perf_counter()
         if reply.status_code != 200 or (
             path == "/v1/completions" and '"choices"' not in reply.text
         ):
-            raise Error(f"{path} failed: {reply.text[:500]} The log is {str(self._log)!r}.")
+            raise self._failure(path, reply.text[:500])
         return headers - start, end - start
+
+    def _failure(self, path: str, cause: str) -> Error:
+        return Error(f"{path} failed: {cause} The log is {str(self._log)!r}.")
