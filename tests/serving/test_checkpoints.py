@@ -87,6 +87,11 @@ def test_each_name_is_listed_and_answers_with_its_own_weights_and_digest(server)
     assert len(endings) == 3 and server.do("status")["last"]["route"] == "replay"
 
 
+def test_a_switch_logs_no_warning_that_the_engine_was_awake(server):
+    assert [step(server, name) for name in ("named", "base")] == [2, 1]
+    assert "not sleeping" not in server.log.read_text()
+
+
 def test_other_routes_choose_by_name_too(server):
     body = {"model": "a/b/three", "temperature": 0}
     for path, more in [

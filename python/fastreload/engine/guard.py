@@ -52,10 +52,11 @@ def executor_sleep(stock: Stock, model_executor: Any, level: int = 1) -> None:
 
 
 def executor_wake_up(stock: Stock, model_executor: Any, tags: list[str] | None = None) -> None:
-    if not (
-        model_executor.is_sleeping and TAGS.issuperset(tags or ()) and _is_ours(model_executor)
-    ):
+    if not (TAGS.issuperset(tags or ()) and _is_ours(model_executor)):
         stock(model_executor, tags)
+        return
+    if not model_executor.is_sleeping:
+        # vLLM would only log a warning, at the end of every switch between checkpoints.
         return
     with _following_memory(model_executor):
         # So that a call which failed half way reaches the workers when it is repeated.
