@@ -14,6 +14,9 @@ def install(kv_transfer_config: Any, device: int) -> None:
     internals.disk_backend.pin_tensor = lambda _: None
     stream: Any = torch.cuda.Stream
     stream.priority_range, stream.cuda_stream = staticmethod(lambda: (0, 0)), 0
+    # Every copy is done when its call returns. vLLM 0.35's stand-in for an event cannot say so.
+    event: Any = torch.Event
+    event.query = lambda _: True
     # vLLM tells the ranks' files apart by their devices' indices, which a CPU lacks.
     if path := kv_transfer_config.kv_connector_extra_config.get("disk_path"):
         kv_transfer_config.kv_connector_extra_config["disk_path"] = f"{path}.cpu_{device}"
