@@ -92,6 +92,12 @@ def test_a_switch_logs_no_warning_that_the_engine_was_awake(server):
     assert "not sleeping" not in server.log.read_text()
 
 
+def test_the_benchmark_can_give_a_sleeper_its_pages_without_waking_it(server):
+    assert server.post("/v1/fastreload/sleep?until=request").status_code == 200
+    assert server.post("/collective_rpc", json={"method": "make_resident"}).status_code == 200
+    assert server.get("/is_sleeping").json()["is_sleeping"] and step(server, "base") == 1
+
+
 def test_other_routes_choose_by_name_too(server):
     body = {"model": "a/b/three", "temperature": 0}
     for path, more in [

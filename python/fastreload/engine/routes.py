@@ -46,7 +46,8 @@ _CONTROLS = {
 #: These can write weights that no checkpoint holds.
 _WRITES = {"/collective_rpc", "/weight_checker", "/update_weights", "/finish_weight_update"}
 _WRITES |= {"/start_weight_update", "/start_draft_weight_update"}
-_QUERIES = ("fastreload_status", "fastreload_prefetch")
+#: These change no weights, and need none. The last is the CPU platform's, for benchmarks.
+_QUERIES = ("fastreload_status", "fastreload_prefetch", "make_resident")
 #: These move memory behind the back of the scheduler, and of the queue for the device.
 _BYPASSES = ("sleep", "wake_up", "discard", "_fastreload_wake")
 
