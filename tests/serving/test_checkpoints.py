@@ -93,7 +93,7 @@ def test_a_switch_logs_no_warning_that_the_engine_was_awake(server):
 
 
 def test_the_benchmark_can_give_a_sleeper_its_pages_without_waking_it(server):
-    assert server.post("/v1/fastreload/sleep?until=request").status_code == 200
+    server.do("sleep?until=request")
     assert server.post("/collective_rpc", json={"method": "make_resident"}).status_code == 200
     assert server.get("/is_sleeping").json()["is_sleeping"] and step(server, "base") == 1
 

@@ -60,9 +60,11 @@ class Servers:
         given = {key: value for key, value in os.environ.items() if key in map(variable, KEYS)}
         env = {k: v for k, v in os.environ.items() if k not in (*given, SWITCH, "VLLM_API_KEY")}
         env |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_SERVER_DEV_MODE": "1"}
-        env |= {"FASTRELOAD_CPU": "1"} if self._is_cpu else {}
-        ours = {variable(k): str(v) for k, v in (options | {"cache_dir": self.folder}).items()}
-        env |= given | ours | {SWITCH: "1"} if options else {}
+        if self._is_cpu:
+            env["FASTRELOAD_CPU"] = "1"
+        if options:
+            ours = {variable(k): str(v) for k, v in (options | {"cache_dir": self.folder}).items()}
+            env |= given | ours | {SWITCH: "1"}
         server = self._stack.enter_context(closing(Server(model, self._flags, env, self._log)))
         server.wait_until_ready()
         server.complete()
